@@ -23,6 +23,7 @@ _EXPORTS = {
     "core.spec": "TensorSpec",
     "core.views": "TensorView empty view view_at_slot_or zeros",
     "graph.compiled": "compile",
+    "graph.differentiation": "grad value_and_grad",
     "graph.operator": "Operator scalar_op",
     "kernels.cache": "compilation_count",
     "kernels.kernel": "kernel",
@@ -35,7 +36,7 @@ _EXPORTS = {
     "operators.reductions": "argmax log_softmax logsumexp mean softmax var",
     "operators.scalar": "cast",
 }
-_SUBMODULES = ("checked", "flat", "testing", "transforms")
+_SUBMODULES = ("checked", "flat", "nn", "testing", "transforms")
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 
 # A star import leaves Python's own `compile` alone.

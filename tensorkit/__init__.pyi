@@ -1,5 +1,6 @@
 import tensorkit.checked as checked  # noqa: F401
 import tensorkit.flat as flat  # noqa: F401
+import tensorkit.nn as nn  # noqa: F401
 import tensorkit.testing as testing  # noqa: F401
 import tensorkit.transforms as transforms  # noqa: F401
 
@@ -32,6 +33,8 @@ from .core.views import view as view
 from .core.views import view_at_slot_or as view_at_slot_or
 from .core.views import zeros as zeros
 from .graph.compiled import compile as compile
+from .graph.differentiation import grad as grad
+from .graph.differentiation import value_and_grad as value_and_grad
 from .graph.operator import Operator as Operator
 from .graph.operator import scalar_op as scalar_op
 from .kernels.cache import compilation_count as compilation_count

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from tensorkit.core.dtypes import (
     FLOATS,
@@ -18,7 +17,7 @@ from tensorkit.core.dtypes import (
 )
 from tensorkit.core.errors import DTypeError
 from tensorkit.functional.basic import operation_count
-from tensorkit.functional.expression import Expr, Scalar, convert, python_number, select
+from tensorkit.functional.expression import Expr, Scalar, convert, python_number, select, walk
 
 __all__ = ["Formula", "Promotion"]
 
@@ -34,6 +33,8 @@ __all__ = ["Formula", "Promotion"]
 Promotion = Literal[
     "common", "numeric", "integral", "float", "division", "comparison", "predicate", "choice"
 ]
+
+_Rule: TypeAlias = "tuple[Formula, list[int]] | bool"
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +52,7 @@ class Formula:
     promotion: Promotion = "float"
     arity: int = 0
     _costs: dict[tuple[str, ...], int] = field(default_factory=dict, init=False, repr=False)
+    _gradients: dict[tuple[Any, ...], _Rule] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not self.arity:
@@ -62,9 +64,9 @@ class Formula:
             )
 
     def cost(self, dtypes: tuple[str, ...]) -> int:
-        """About how many instructions it takes on operands of these dtypes."""
+        """About how many instructions it takes. `dtypes` are the operands', then the result's."""
         if dtypes not in self._costs:
-            operands = [Expr("operand", dtype) for dtype in dtypes]
+            operands = [Expr("operand", dtype) for dtype in dtypes[:-1]]
             self._costs[dtypes] = operation_count([self.evaluate(operands, dtypes[-1])])
         return self._costs[dtypes]
 
@@ -112,29 +114,45 @@ class Formula:
         dtypes, result = self.dtypes(kinds)
         return self.evaluate(list(map(convert, operands, dtypes)), result)
 
-    @functools.cached_property
-    def gradients(self) -> tuple[Formula, ...]:
-        """For each operand, the formula from (grad, *operands, result) to its gradient."""
-        return tuple(self._gradient(index) for index in range(self.arity))
+    def gradient(self, index: int, dtypes: tuple[str, ...]) -> _Rule:
+        """How to get the gradient of one operand; or its slope, if that is always 0 or always 1.
 
-    def _gradient(self, index: int) -> Formula:
-        derivative, arity = self.derivative, self.arity
-        if derivative is None:
+        `dtypes` are those of the operands and the result. The formula takes the result's gradient,
+        and then only those of them that it needs, whose positions come with it.
+        """
+        if (index, dtypes) not in self._gradients:
+            self._gradients[index, dtypes] = self._gradient(index, dtypes)
+        return self._gradients[index, dtypes]
+
+    def _slope(self, index: int, operands_and_result: Sequence[Expr]) -> Any:
+        if self.derivative is None:
             raise ValueError(f"{self.name}: has no derivative; give one where it is defined")
+        slopes = self.derivative(*operands_and_result)
+        slopes = slopes if isinstance(slopes, tuple) else (slopes,)
+        if len(slopes) != self.arity:
+            raise ValueError(
+                f"{self.name}: the derivative gave {len(slopes)} slopes for {self.arity} operands"
+            )
+        return slopes[index]
 
-        def value(grad: Expr, *operands_and_result: Expr) -> Scalar:
-            slopes = derivative(*operands_and_result)
-            slopes = slopes if isinstance(slopes, tuple) else (slopes,)
-            if len(slopes) != arity:
-                raise ValueError(
-                    f"{self.name}: the derivative gave {len(slopes)} slopes for {arity} operands"
-                )
-            slope = slopes[index]
-            if isinstance(slope, Expr):
-                return select(slope, grad, 0) if slope.dtype == "bool" else grad * slope
-            return grad * slope if slope else 0
+    def _gradient(self, index: int, dtypes: tuple[str, ...]) -> _Rule:
+        stand_ins = [Expr("operand", _working_dtype(dtype)) for dtype in dtypes]
+        example = self._slope(index, stand_ins)
+        if not isinstance(example, Expr) and example in (0, 1):
+            return bool(example)
+        leaves = set(walk([example] if isinstance(example, Expr) else []))
+        needed = [position for position, each in enumerate(stand_ins) if each in leaves]
 
-        return Formula(f"{self.name}_gradient{index}", value, arity=arity + 2)
+        def value(grad: Expr, *given: Expr) -> Scalar:
+            known = dict(zip(needed, given, strict=True))
+            slope = self._slope(index, [known.get(*each) for each in enumerate(stand_ins)])
+            is_mask = isinstance(slope, Expr) and slope.dtype == "bool"
+            return select(slope, grad, 0) if is_mask else grad * slope
+
+        def second(*_: Expr) -> None:
+            raise ValueError(f"{self.name}: has no second derivative; gradients are of first order")
+
+        return Formula(f"{self.name}_gradient{index}", value, second, arity=1 + len(needed)), needed
 
 
 def _common(operands: Sequence[str | float]) -> str:

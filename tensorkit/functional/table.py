@@ -16,7 +16,7 @@ from tensorkit.functional.formula import Formula, Promotion
 from tensorkit.functional.logarithm import log, log1p, logaddexp, softplus
 from tensorkit.functional.power import power
 
-__all__ = ["ATTAINS", "OPS", "PYTHON_OPERATORS"]
+__all__ = ["ATTAINS", "FORMULAS", "OPS", "PYTHON_OPERATORS"]
 
 
 def _flat(*operands_and_result: Expr) -> tuple[int, ...]:
@@ -106,7 +106,7 @@ OPS = (
         "common",
     ),
     Formula("bump", lambda x, c: ~_reaches(x, c), _flat, "common"),
-    Formula("relu", lambda x: select(x <= 0, 0, x), lambda x, r: x > 0, "common"),
+    Formula("relu", lambda x: select(x <= 0, 0, x), lambda x, r: r > 0, "common"),
     Formula("relu_back", lambda x: x > 0, _flat, "common"),
     Formula(
         "prelu",
@@ -137,3 +137,5 @@ PYTHON_OPERATORS = (
     Formula("floor_divide", basic.floor_divide, _flat, "numeric"),
     Formula("remainder", basic.remainder, lambda x, y, r: (1, -(x // y)), "numeric"),
 )
+
+FORMULAS = {formula.name: formula for formula in (*OPS, *PYTHON_OPERATORS)}

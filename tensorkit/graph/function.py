@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from tensorkit.core.arrays import Array
+from tensorkit.core.dtypes import FLOATS
 from tensorkit.core.errors import DTypeError
 from tensorkit.core.nesting import Structure, flatten, static_key, unflatten
 from tensorkit.core.views import unwrap
@@ -153,13 +154,18 @@ class Function:
 
     @functools.cached_property
     def _backward(self) -> Function:
+        name = f"{self.name}.backward"
+
         def build(*values: Value, count: int, options: dict[str, Any]) -> Any:
             inputs = values[count:]
             results = flatten(self._build(*inputs, **options))[0]
-            found = gradients(f"{self.name}.backward", results, values[:count], inputs)
+            wanted = [each for each in inputs if each.number is None and each.node.dtype in FLOATS]
+            if not wanted:
+                raise DTypeError(f"{name}: no input is a float tensor, so none has a gradient")
+            found = gradients(name, results, values[:count], wanted)
             return found[0] if len(found) == 1 else tuple(found)
 
-        backward = Function(f"{self.name}.backward", build)
+        backward = Function(name, build)
         backward._ints_by_value = self._ints_by_value
         return backward
 

@@ -1,7 +1,7 @@
 """Decides which nodes are stored, and gathers them into groups that run as one kernel each.
 
-A node is stored if it is a result, a reduction, or is needed in memory by a view or an operator.
-Every other `Map` is computed inside each group that uses it.
+A node is stored if it is a result, a reduction or a product, or is needed in memory by a view, a
+product or an operator. Every other `Map` is computed inside each group that uses it.
 """
 
 from __future__ import annotations
@@ -10,7 +10,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tensorkit.graph.node import Call, Check, Map, Node, Reduce, Result, View, ancestors
+from tensorkit.graph.node import (
+    IDENTITY,
+    Call,
+    Check,
+    Map,
+    Node,
+    Product,
+    Reduce,
+    Result,
+    View,
+    ancestors,
+)
 
 __all__ = ["Group", "fuse"]
 
@@ -27,7 +38,8 @@ class Group:
     """Stored nodes that one sweep over `domain` computes.
 
     If it reduces, its `kept` members have one value for each index of the other axes. A member that
-    needs one of those at every element makes a further pass over each row.
+    needs one of those at every element makes a further pass over each row. If its first member is
+    a `product`, the others are elementwise work on that.
     """
 
     domain: tuple[int, ...]
@@ -42,11 +54,21 @@ class Group:
     def kept_shape(self) -> tuple[int, ...]:
         return tuple(1 if axis in self.axes else n for axis, n in enumerate(self.domain))
 
+    @property
+    def product(self) -> Product | None:
+        return self.members[0] if self.members and isinstance(self.members[0], Product) else None
+
+    @property
+    def factors(self) -> tuple[Node, ...]:
+        return () if self.product is None else self.product.inputs
+
     def take(self, node: Node, leaves: set[Node], work: int) -> bool:
         """Adds `node`, which is computed from the stored nodes `leaves`, if it fits."""
         if self.members and (self.work | work).bit_count() > _LONGEST:
             return False
         own = leaves.intersection(self.members)
+        if self.product and not (own and isinstance(node, Map)):
+            return False
         reduced = own & self.kept
         if (
             isinstance(node, Map)
@@ -85,6 +107,7 @@ def _domain(node: Node) -> tuple[int, ...]:
 
 def fuse(results: Sequence[Node], checks: Sequence[Check]) -> list[Group | Call]:
     """The steps that compute `results`, in order. The checks, and what they need, come first."""
+    _skip_aliases(ancestors([*checks, *results]))
     order = list(dict.fromkeys([*ancestors(checks), *ancestors(results)]))
     stored, work = _choose_stored(order, results)
     leaves: dict[Node, set[Node]] = {}
@@ -92,9 +115,9 @@ def fuse(results: Sequence[Node], checks: Sequence[Check]) -> list[Group | Call]
     made_in: dict[Node, int] = {}
     first_open = 0
     for node in order:
-        if isinstance(node, Call):
+        if isinstance(node, Call | Product):
             made_in[node] = len(steps)
-            steps.append(node)
+            steps.append(node if isinstance(node, Call) else Group(node.shape, members=[node]))
         elif isinstance(node, View | Result):
             made_in[node] = made_in.get(node.inputs[0], -1)
         elif isinstance(node, Map | Reduce | Check):
@@ -109,6 +132,18 @@ def fuse(results: Sequence[Node], checks: Sequence[Check]) -> list[Group | Call]
                 made_in[node] = _place(node, leaves[node], work[node], steps, made_in, start)
                 first_open = len(steps) if isinstance(node, Check) else first_open
     return steps
+
+
+def _skip_aliases(order: Sequence[Node]) -> None:
+    """Makes each node read past the copies that change nothing, which only gradients tell apart."""
+
+    def original(node: Node) -> Node:
+        is_copy = isinstance(node, Map) and node.formula is IDENTITY
+        source = node.inputs[0] if is_copy else node
+        return source if (source.shape, source.dtype) == (node.shape, node.dtype) else node
+
+    for node in order:
+        node.inputs = tuple(map(original, node.inputs))
 
 
 def _place(
@@ -134,16 +169,16 @@ def _choose_stored(order: list[Node], results: Sequence[Node]) -> tuple[set[Node
     """The stored nodes, and for each node a set of bits: one for each instruction inlined in it."""
     stored = set(results)
     for node in order:
-        if isinstance(node, Reduce | Check):
+        if isinstance(node, Reduce | Check | Product):
             stored.add(node)
-        elif isinstance(node, View | Call):
+        if isinstance(node, View | Call | Product):
             stored.update(node.inputs)
     work: dict[Node, int] = {}
     counted = 0
     for node in order:
         cost = 1
         if isinstance(node, Map):
-            cost += node.formula.cost(tuple(each.dtype for each in node.inputs))
+            cost += node.formula.cost(tuple(each.dtype for each in (*node.inputs, node)))
         work[node], counted = ((1 << cost) - 1) << counted, counted + cost
         for each in node.inputs:
             if isinstance(each, Map) and each not in stored:

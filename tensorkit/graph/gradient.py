@@ -5,34 +5,42 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tensorkit.core.dtypes import FLOATS, computing_dtype
-from tensorkit.core.errors import DTypeError
 from tensorkit.functional.expression import select
 from tensorkit.functional.formula import Formula
-from tensorkit.functional.table import ATTAINS, OPS
+from tensorkit.functional.table import ATTAINS, FORMULAS
 from tensorkit.graph import primitives
 from tensorkit.graph.elementwise import copy
-from tensorkit.graph.node import IDENTITY, SUM, Call, Map, Node, Reduce, Result, View, ancestors
-from tensorkit.graph.trace import Value
+from tensorkit.graph.node import (
+    IDENTITY,
+    SUM,
+    Call,
+    Map,
+    Node,
+    Product,
+    Reduce,
+    Result,
+    View,
+    ancestors,
+)
+from tensorkit.graph.trace import Value, windowed
 from tensorkit.kernels.kernel import Launch
-from tensorkit.kernels.operand import Operand
+from tensorkit.kernels.operand import Operand, row_major
 
 __all__ = ["gradients"]
 
-_ADD = next(formula for formula in OPS if formula.name == "add")
+_ADD = FORMULAS["add"]
 _SHARE = Formula("share", lambda ties, grad, count: select(ties, grad / count, 0))
 
 
 def gradients(
     operation: str, results: Sequence[Value], grads: Sequence[Value], inputs: Sequence[Value]
 ) -> list[Value]:
-    """The gradient of each of `inputs` that is a float tensor, given `grads` of the `results`."""
-    wanted = [each.node for each in inputs if each.number is None and each.node.dtype in FLOATS]
-    if not wanted:
-        raise DTypeError(f"{operation}: no input is a float tensor, so none has a gradient")
+    """The gradient of each of `inputs`, which are floats, given `grads` of the `results`."""
+    wanted = [each.node for each in inputs]
     if len(grads) != len(results):
         raise ValueError(f"{operation}: got {len(grads)} gradients for {len(results)} results")
     order = ancestors(each.node for each in results)
-    active = set(wanted)
+    ends, active = set(wanted), set(wanted)
     for node in order:
         if (node.dtype in FLOATS or isinstance(node, Call)) and active.intersection(node.inputs):
             active.add(node)
@@ -49,7 +57,7 @@ def gradients(
         if isinstance(node, Call) and any(each in totals for each in node.results):
             for source, share in zip(node.inputs, _of_call(node, totals), strict=True):
                 add(source, share)
-        elif node in totals and node not in wanted and not isinstance(node, Result):
+        elif node in totals and node not in ends and not isinstance(node, Result):
             for index, source in enumerate(node.inputs):
                 if source in active:
                     add(source, _of_input(node, index, totals[node]))
@@ -71,13 +79,19 @@ def _fitted(grad: Value, node: Node) -> Value:
     return fitted
 
 
-def _of_input(node: Node, index: int, grad: Value) -> Value:
+def _of_input(node: Node, index: int, grad: Value) -> Value | None:
     source = node.inputs[index]
     if isinstance(node, Map):
         if node.formula is IDENTITY:
             return grad
-        operands = (grad.node, *node.inputs, node)
-        return Value(Map(operands, node.shape, node.dtype, node.formula.gradients[index]))
+        known = (*node.inputs, node)
+        rule = node.formula.gradient(index, tuple(each.dtype for each in known))
+        if isinstance(rule, bool):
+            return grad if rule else None
+        operands = (grad.node, *(known[position] for position in rule[1]))
+        return Value(Map(operands, node.shape, node.dtype, rule[0]))
+    if isinstance(node, Product):
+        return _of_factor(node, index, grad)
     if isinstance(node, View):
         return _of_view(node, grad)
     assert isinstance(node, Reduce)
@@ -91,7 +105,26 @@ def _of_input(node: Node, index: int, grad: Value) -> Value:
     return primitives.apply(_SHARE, ties, grad, count)
 
 
+def _of_factor(node: Product, index: int, grad: Value) -> Value:
+    a, b = map(Value, node.inputs)
+    if index == 0:
+        return primitives.multiply(grad, primitives.swapped(b), node.dtype)
+    if b.ndim == 2:
+        # One product over all the rows of a stack, rather than a stack of products to add up.
+        a, grad = a.as_flat_matrix(), grad.as_flat_matrix()
+    return primitives.multiply(primitives.swapped(a), grad, node.dtype)
+
+
 def _of_view(node: View, grad: Value) -> Value:
+    shape = node.inputs[0].shape
+    seen = node.window(source := Operand(None, node.dtype, shape, row_major(shape)))
+    assert seen is not None
+    if seen.size == source.size and min(seen.strides, default=0) >= 0:
+        # It only rearranges, so another view undoes it.
+        order = sorted(range(seen.ndim), key=lambda axis: -seen.strides[axis])
+        restored: Value = windowed(grad, lambda operand: operand.permute(order)).reshape(shape)
+        return restored
+
     def schedule(grad: Operand, out: Operand) -> Iterator[Launch]:
         whole = out if node.window(out) else Operand.temporary(out.shape, out.dtype)
         window = node.window(whole)

@@ -16,11 +16,13 @@ from tensorkit.graph.node import (
     Map,
     Node,
     Positions,
+    Product,
     Reduce,
     Result,
     View,
     ancestors,
 )
+from tensorkit.graph.product import product
 from tensorkit.graph.recipe import bind
 from tensorkit.graph.reduction import reduction
 from tensorkit.kernels.kernel import Launch
@@ -56,7 +58,7 @@ class Lowering:
         checked = set(ancestors(checks))
         for result, output in zip(results, outputs, strict=True):
             # Only a computed node can be made right in an output, and only after every check.
-            is_computed = isinstance(result, Map | Reduce | Result)
+            is_computed = isinstance(result, Map | Product | Reduce | Result)
             if not is_computed or result in self._places or result in checked:
                 result = Map((result,), result.shape, result.dtype, IDENTITY)
             self._places[result] = output
@@ -91,7 +93,7 @@ class Lowering:
             for leaf in _leaves(step) if is_written else ():
                 base = _base(leaf)
                 is_read = isinstance(base, Argument) and base.position == overlap.argument
-                if is_read and not (in_step and leaf is base):
+                if is_read and not (in_step and leaf is base and leaf not in _factors(step)):
                     return False
         return True
 
@@ -130,6 +132,8 @@ class Lowering:
         if 0 in (group.kept_shape if group.axes else group.domain):
             return []
         bound = bind(group, self._place, written)
+        if group.product:
+            return list(product(bound, *map(self._place, group.factors)))
         return [reduction(bound, group) if group.axes else elementwise(bound, group.domain)]
 
     def _call(self, call: Call) -> list[Launch]:
@@ -140,12 +144,19 @@ class Lowering:
 
 def _is_in_step(group: Group, result: Node) -> bool:
     """Whether `result` is stored element by element, after all reads of that element."""
+    if result in group.kept:
+        # Then whatever reads the input, which has the same shape, does so within that row.
+        return (1,) * (len(group.domain) - len(result.shape)) + result.shape == group.kept_shape
     # Rows of one element are read once more, for the values that are kept, after they are stored.
-    return result not in group.kept and not (group.axes and group.kept_shape == group.domain)
+    return not (group.axes and group.kept_shape == group.domain)
 
 
 def _leaves(step: Group | Call) -> Iterable[Node]:
-    return step.inputs if isinstance(step, Call) else step.leaves
+    return step.inputs if isinstance(step, Call) else (*step.leaves, *step.factors)
+
+
+def _factors(step: Group | Call) -> Iterable[Node]:
+    return step.factors if isinstance(step, Group) else ()
 
 
 def _base(node: Node) -> Node:

@@ -28,6 +28,7 @@ __all__ = [
     "Map",
     "Node",
     "Positions",
+    "Product",
     "Reduce",
     "Reducer",
     "Result",
@@ -105,6 +106,11 @@ class Reduce(Node):
 
     reducer: Reducer
     axes: tuple[int, ...]
+
+
+@dataclass(eq=False, repr=False)
+class Product(Node):
+    """The matrix product of the two inputs, whose leading axes broadcast."""
 
 
 @dataclass(eq=False, repr=False)

@@ -24,7 +24,7 @@ from tensorkit.graph.lowering import Lowering
 from tensorkit.graph.node import Call, Check, Node
 from tensorkit.graph.trace import Trace
 from tensorkit.kernels.operand import Operand, Storage, row_major
-from tensorkit.kernels.program import Program, plan_workspace
+from tensorkit.kernels.program import Program, lower_bound, plan_workspace, workspace_size
 from tensorkit.kernels.target import scheduling_for
 
 __all__ = ["Plan"]
@@ -76,6 +76,7 @@ class Plan:
 
             self._program = CudaProgram(operation, self.launches)
         self.run: Callable[[Any, Any], int] = self._program.run
+        self.repeat: Callable[[Any, Any, int], int] = self._program.repeat
         self._allocators: dict[Kind, list[Callable[[], Array]]] = {}
 
     def allocators(self, kind: Kind) -> list[Callable[[], Array]]:
@@ -115,10 +116,12 @@ class Plan:
                 )
             if "recipe" in launch.constants:
                 lines.append(f"     {launch.constants['recipe']}")
-        lines.append(f"workspace: {self._program.workspace_bytes} bytes")
+        placements = plan_workspace(launches)
+        size, bound = workspace_size(placements), lower_bound(placements)
+        lines.append(f"workspace: {size} bytes, against a lower bound of {bound}")
         lines += [
             f"  {each.nbytes} bytes at offset {each.offset}, kernels {each.first} to {each.last}"
-            for each in plan_workspace(launches).values()
+            for each in placements.values()
             if each.nbytes
         ]
         return "\n".join(lines)

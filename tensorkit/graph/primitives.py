@@ -5,16 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from tensorkit.core.dtypes import FLOATS, fits
+from tensorkit.core.dtypes import FLOATS, computing_dtype, fits
 from tensorkit.core.errors import RangeError
 from tensorkit.core.shape import Shape, broadcast_shapes
 from tensorkit.core.spec import TensorSpec
 from tensorkit.functional.formula import Formula
+from tensorkit.functional.table import FORMULAS
 from tensorkit.graph import node as nodes
-from tensorkit.graph.trace import Value
+from tensorkit.graph.trace import Value, windowed
 from tensorkit.kernels.kernel import Launch
 
-__all__ = ["apply", "broadcast", "call", "convert", "fold", "positions", "refuse_where", "spread"]
+__all__ = [
+    "apply",
+    "broadcast",
+    "call",
+    "convert",
+    "dot",
+    "fold",
+    "multiply",
+    "positions",
+    "refuse_where",
+    "spread",
+    "swapped",
+]
 
 
 def convert(x: Value, dtype: str, operation: str = "cast") -> Value:
@@ -64,8 +77,37 @@ def fold(
 
 def spread(reduced: Value, shape: Sequence[int], axes: Sequence[int]) -> Value:
     """The result of a reduction over `axes` of `shape`, made ready to broadcast against it."""
+    if reduced.ndim < len(shape) and tuple(axes) == tuple(range(len(axes))):
+        return reduced
     kept: Value = reduced.reshape([1 if axis in axes else n for axis, n in enumerate(shape)])
     return kept
+
+
+def swapped(x: Value) -> Value:
+    """`x` with its last two axes swapped."""
+    return windowed(x, lambda operand: operand.permute([*range(operand.ndim - 2), -1, -2]))
+
+
+def _terms(a: Value, b: Value, dtype: str) -> Value:
+    working = computing_dtype(dtype)
+    return apply(FORMULAS["mul"], convert(a, working), convert(b, working))
+
+
+def dot(a: Value, b: Value, axis: int, dtype: str, keepdims: bool) -> Value:
+    """The sum of `a * b` along `axis`. One pass over a matrix is the best that a vector allows."""
+    terms = _terms(a, b, dtype)
+    return fold(nodes.SUM, terms, [axis % terms.ndim], dtype, keepdims)
+
+
+def multiply(a: Value, b: Value, dtype: str) -> Value:
+    """The product of two matrices, or stacks of them, whose inner sizes match."""
+    left, right = a.node.shape, b.node.shape
+    shape = Shape(*broadcast_shapes("matmul", [left[:-2], right[:-2]]), left[-2], right[-1])
+    if left[-1] == 1:
+        return convert(_terms(a, b, dtype), dtype)
+    if right[-1] == 1:
+        return dot(a, swapped(b), -1, dtype, keepdims=True)
+    return Value(nodes.Product((a.node, b.node), tuple(shape), dtype))
 
 
 def positions(shape: Sequence[int], axes: Sequence[int]) -> Value:

@@ -31,17 +31,17 @@ class Reach:
     that any of the functions found on the way names.
 
     `bindings` pairs a way to read each reference with what it refers to, and `sizes` each container
-    with its length. `numbers` are those met, literals included.
+    with its length. `numbers` are those met, literals included. Nothing is followed through `ends`.
     """
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[Any], ends: Iterable[Any] = ()) -> None:
         self.bindings: list[tuple[Callable[[], Any], Any]] = []
         self.sizes: list[tuple[Any, int]] = []
         self.tensors: list[Any] = []
         self.numbers: set[Any] = set()
         self._names = set(_ALWAYS_FOLLOWED)
         self._namespaces: dict[int, tuple[Any, set[str]]] = {}
-        self._seen: dict[int, Any] = {}
+        self._seen = {id(each): each for each in ends}
         self._pending = list(roots)
         while self._pending and len(self.bindings) < _MAX_BINDINGS:
             self._visit(self._pending.pop())
@@ -50,6 +50,19 @@ class Reach:
                     done.add(name)
                     self._bind(functools.partial(namespace.__getitem__, name))
         self.is_complete = not self._pending
+
+    def has_changed(self) -> bool:
+        """Whether a reference was rebound, or a container changed its length."""
+        try:
+            for read, value in self.bindings:
+                if read() is not value:
+                    return True
+        except (LookupError, ValueError, AttributeError):
+            return True
+        for container, size in self.sizes:  # noqa: SIM110 (A generator would slow each call.)
+            if len(container) != size:
+                return True
+        return False
 
     def _bind(self, read: Callable[[], Any]) -> None:
         try:

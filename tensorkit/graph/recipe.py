@@ -17,7 +17,8 @@ __all__ = ["Bound", "Evaluator", "Loader", "Recipe", "bind", "loader_at"]
 
 class Instruction(NamedTuple):
     """`detail` is, by `kind`: a position for "source", "kept" and "number"; the text of a
-    "literal"; the formula of a "map"; the reducer of a "reduce". `inputs` are earlier ones."""
+    "literal"; the formula of a "map"; the reducer of a "reduce"; nothing for a "product", which
+    can only be the first. `inputs` are earlier ones."""
 
     kind: str
     detail: Any
@@ -52,7 +53,7 @@ class Recipe(NamedTuple):
     def cost(self, slot: int) -> int:
         """About how many machine instructions this one takes, without its inputs."""
         kind, formula, _, inputs = self.instructions[slot]
-        dtypes = tuple(self.instructions[each].dtype for each in inputs)
+        dtypes = tuple(self.instructions[each].dtype for each in (*inputs, slot))
         return int(formula.cost(dtypes)) if kind == "map" else 0
 
     def __str__(self) -> str:
@@ -101,7 +102,7 @@ def bind(group: Group, operand_of: Callable[[Node], Operand], written: Container
         return node, None if isinstance(node, Constant) else frame
 
     def inputs(node: Node, frame: tuple[int, ...] | None) -> list[_Use]:
-        if node in group.leaves:
+        if node in group.leaves or node is group.product:
             return []
         return [use(each, None if isinstance(node, Reduce) else frame) for each in node.inputs]
 
@@ -122,14 +123,16 @@ def bind(group: Group, operand_of: Callable[[Node], Operand], written: Container
     bound = Bound(Recipe((), ()), [], [])
     slots: dict[_Use, int] = {}
     instructions: list[Instruction] = []
-    for node, frame in sorted(uses, key=lambda each: each[0].serial):
+    for node, frame in sorted(uses, key=lambda use: (use[0] is not group.product, use[0].serial)):
         earlier = tuple(slots[each] for each in inputs(node, frame))
         is_copy = isinstance(node, Map) and node.formula is IDENTITY and node not in group.leaves
         if isinstance(node, Check) or (is_copy and node.dtype == node.inputs[0].dtype):
             slots[node, frame] = earlier[0]
             continue
         detail: Any
-        if isinstance(node, Constant) and node.is_literal:
+        if node is group.product:
+            kind, detail = "product", ""
+        elif isinstance(node, Constant) and node.is_literal:
             kind, detail = "literal", repr(float(node.number))
         elif isinstance(node, Constant):
             kind, detail = "number", _append(bound.numbers, node.number)

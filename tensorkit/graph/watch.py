@@ -44,8 +44,7 @@ class Watch:
         since: int = 0,
     ) -> None:
         self._since = since
-        reach = Reach(roots)
-        self._bindings, self._sizes = reach.bindings, reach.sizes
+        self._reach = reach = Reach(roots)
         self._is_blind = not reach.is_complete
         self._contents: dict[int, tuple[Any, bytes]] = {}
         self._rewrites: dict[int, tuple[Any, int]] = {}
@@ -56,15 +55,8 @@ class Watch:
             self._is_blind = True
 
     def has_changed(self) -> bool:
-        try:
-            for read, value in self._bindings:
-                if read() is not value:
-                    return True
-        except (LookupError, ValueError, AttributeError):
+        if self._reach.has_changed():
             return True
-        for container, size in self._sizes:
-            if len(container) != size:
-                return True
         for tensor, before in self._contents.values():
             if not _holds(_values(tensor), before):
                 return True

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import struct
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tensorkit.core.alignment import align_up
@@ -16,7 +18,10 @@ from tensorkit.kernels.cpu.runtime import runtime
 from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.operand import Operand, Storage
 
-__all__ = ["Placement", "Program", "locate", "plan_workspace"]
+__all__ = ["Placement", "Program", "locate", "lower_bound", "plan_workspace", "workspace_size"]
+
+# Placing by size takes quadratic time.
+_MOST_SORTED = 1000
 
 
 @dataclass
@@ -34,7 +39,10 @@ class Placement:
 
 
 def plan_workspace(launches: Sequence[Launch]) -> dict[Storage, Placement]:
-    """Gives each temporary the lowest aligned offset that is free throughout its lifetime."""
+    """Gives each temporary the lowest aligned offset that is free throughout its lifetime.
+
+    They are placed as they are born. If that leaves holes, placing the largest first may do better.
+    """
     placements: dict[Storage, Placement] = {}
     for step, launch in enumerate(launches):
         for operand in launch.operands:
@@ -42,36 +50,66 @@ def plan_workspace(launches: Sequence[Launch]) -> dict[Storage, Placement]:
                 placements.setdefault(storage, Placement(storage.nbytes, step, step)).last = step
     live: list[Placement] = []
     for placement in placements.values():
-        live = sorted((p for p in live if p.last >= placement.first), key=lambda p: p.offset)
-        for other in live:
-            if placement.end <= other.offset:
-                break
-            placement.offset = max(placement.offset, other.end)
+        live = [each for each in live if each.last >= placement.first]
+        _place_among(placement, live)
         live.append(placement)
-    return placements
+    size = workspace_size(placements)
+    if size == lower_bound(placements) or len(placements) > _MOST_SORTED:
+        return placements
+    by_size: dict[Storage, Placement] = {}
+    for storage, born in sorted(placements.items(), key=lambda pair: -pair[1].nbytes):
+        others = [p for p in by_size.values() if p.first <= born.last and born.first <= p.last]
+        _place_among(by_size.setdefault(storage, replace(born, offset=0)), others)
+    return (
+        {each: by_size[each] for each in placements}
+        if workspace_size(by_size) < size
+        else placements
+    )
+
+
+def _place_among(placement: Placement, others: Iterable[Placement]) -> None:
+    for other in sorted(others, key=lambda each: each.offset):
+        if placement.end <= other.offset:
+            break
+        placement.offset = max(placement.offset, other.end)
+
+
+def workspace_size(placements: dict[Storage, Placement]) -> int:
+    return max((each.end for each in placements.values()), default=0)
+
+
+def lower_bound(placements: dict[Storage, Placement]) -> int:
+    """The most aligned bytes that are alive at once."""
+    changes: Counter[int] = Counter()
+    for each in placements.values():
+        changes[each.first] += align_up(each.nbytes)
+        changes[each.last + 1] -= align_up(each.nbytes)
+    return max(itertools.accumulate((changes[step] for step in sorted(changes)), initial=0))
 
 
 class Program:
     """Launches compiled and encoded for the native launcher. It never changes, so threads share it.
 
     `run(inputs, outputs)` gives 0, or 1 plus the index of the launch that refused. It trusts that
-    its arguments are laid out as the operands say.
+    its arguments are laid out as the operands say. `repeat(inputs, outputs, times)` runs it again
+    and again, which makes sense if some outputs are also inputs.
     """
 
     def __init__(self, launches: Sequence[Launch]) -> None:
         placements = plan_workspace(launches)
-        self.workspace_bytes = max((each.end for each in placements.values()), default=0)
+        self.workspace_bytes = workspace_size(placements)
         self._code = [machine_code(launch) for launch in launches]
         words = [len(launches)]
         for launch, code in zip(launches, self._code, strict=True):
             arguments = [word for value in launch.values() for word in _encode(value, placements)]
             words += [code.address, len(arguments), *arguments]
         table, run = struct.pack(f"{len(words)}q", *words), runtime().run
-        self.run: Callable[[Any, Any], int]
+        self.run: Callable[..., int]
         if self.workspace_bytes:
-            self.run = functools.partial(_run_with_workspace, run, table, self.workspace_bytes)
+            self.run = _with_workspace(run, table, self.workspace_bytes)
         else:
             self.run = functools.partial(run, table, None)
+        self.repeat = self.run
 
 
 def _encode(value: Operand | float, placements: dict[Storage, Placement]) -> tuple[int, ...]:
@@ -91,12 +129,14 @@ def locate(operand: Operand, placements: dict[Storage, Placement]) -> tuple[int,
     return 1 + operand.storage.argument, distance
 
 
-def _run_with_workspace(
-    run: Callable[..., int], table: bytes, nbytes: int, inputs: Any, outputs: Any
-) -> int:
-    backend = Backend()
-    workspace = backend.borrow_workspace(nbytes)
-    try:
-        return run(table, workspace, inputs, outputs)
-    finally:
-        backend.return_workspace(workspace)
+def _with_workspace(run: Callable[..., int], table: bytes, nbytes: int) -> Callable[..., int]:
+    borrow, give_back = Backend().borrow_workspace, Backend().return_workspace
+
+    def call(inputs: Any, outputs: Any, times: int = 1) -> int:
+        workspace = borrow(nbytes)
+        try:
+            return run(table, workspace, inputs, outputs, times)
+        finally:
+            give_back(workspace)
+
+    return call

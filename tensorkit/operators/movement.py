@@ -22,7 +22,7 @@ from tensorkit.kernels.kernel import Launch, kernel
 from tensorkit.kernels.language import Builder, Tensor, as_index
 from tensorkit.kernels.operand import Operand, merge_axes
 
-__all__ = ["concatenate", "take", "transpose"]
+__all__ = ["concatenate", "gather", "take", "transpose"]
 
 
 def _piece(k: Builder) -> int:
@@ -197,5 +197,10 @@ def take(x: Value, indices: Value, axis: int | None = None) -> Any:
         return BoundsError(f"take: index {index} is out of range for an axis of extent {extent}")
 
     refuse_where((indices < -extent) | (indices >= extent), indices, error)
+    return gather(x, indices, axis)
+
+
+def gather(x: Value, indices: Value, axis: int) -> Any:
+    """As `take`, for a caller that checks the indices itself. Any that it missed are clamped."""
     shape = *x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]
     return _gather(x, indices.reshape(-1), axis=axis).reshape(shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tensorkit.core.dtypes import DTypeLike, dtype_name
-from tensorkit.functional.table import OPS, PYTHON_OPERATORS
+from tensorkit.functional.table import FORMULAS
 from tensorkit.graph import primitives
 from tensorkit.graph.function import function
 from tensorkit.graph.node import Constant
@@ -14,7 +14,7 @@ from tensorkit.graph.trace import Value
 
 __all__ = ["SCALAR_OPS", "cast"]
 
-SCALAR_OPS = {formula.name: ScalarOp(formula) for formula in (*OPS, *PYTHON_OPERATORS)}
+SCALAR_OPS = {name: ScalarOp(formula) for name, formula in FORMULAS.items()}
 
 
 def _negative_power(index: tuple[int, ...], exponent: Any) -> ValueError:

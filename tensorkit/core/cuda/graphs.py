@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from tensorkit.core.cuda.context import Context, Step, recording
 from tensorkit.core.cuda.memory import DeviceArray
 
-__all__ = ["Graph", "capture"]
+__all__ = ["Graph", "capture", "instantiate"]
 
 
 class Graph:
@@ -31,17 +31,22 @@ class Graph:
             outer += self._steps
 
     def _instantiate(self) -> None:
-        stream = self._context.compute_stream
-        with self._context, _no_collection():
-            stream.begin_capture()
-            try:
-                for work, _ in self._steps:
-                    work()
-            finally:
-                graph = stream.end_capture()
+        self._launch = instantiate(self._context, [work for work, _ in self._steps])
         by_memory = {each.memory: each for _, arrays in self._steps for each in arrays}
         self._arrays = list(by_memory.values())
-        self._launch = lambda: graph.launch(stream)
+
+
+def instantiate(context: Context, works: Iterable[Callable[[], object]]) -> Callable[[], object]:
+    """What launches a graph of all that `works` queue. It keeps nothing alive that they use."""
+    stream = context.compute_stream
+    with context, _no_collection():
+        stream.begin_capture()
+        try:
+            for work in works:
+                work()
+        finally:
+            graph = stream.end_capture()
+    return lambda: graph.launch(stream)
 
 
 @contextmanager

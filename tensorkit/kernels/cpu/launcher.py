@@ -2,7 +2,8 @@
 
 `describe(inputs, out, ints_by_value)` gives bytes that two calls share only if the same program
 serves both, or `None` if an argument is not an array, a view, a float or an int.
-`run(table, workspace, inputs, out)` runs a `Program`. `out` is `None`, one tensor or a tuple.
+`run(table, workspace, inputs, out, times=1)` runs a `Program`. `out` is `None`, one tensor or a
+tuple.
 
 Both follow CPython's METH_FASTCALL convention, and read arrays through NumPy 2's C ABI.
 """
@@ -19,9 +20,11 @@ from tensorkit.kernels.cpu.frame import Frame
 from tensorkit.kernels.cpu.host import HostBuilder
 from tensorkit.kernels.language import Tensor
 
-__all__ = ["FUNCTIONS", "MAX_ARGUMENTS", "Known"]
+__all__ = ["FUNCTIONS", "MAX_ARGUMENTS", "MAX_BASES", "Known"]
 
+# The most tensors that `describe` takes, and that `run` does.
 MAX_ARGUMENTS = 1024
+MAX_BASES = 8192
 _KEY_WORDS = 16 * MAX_ARGUMENTS
 _MAX_NUMPY_RANK = 64
 _HEAD = object.__basicsize__ // 8
@@ -159,7 +162,7 @@ def describe(h: HostBuilder, self: Expr, parameters: Expr, count: Expr) -> None:
 
 def run(h: HostBuilder, self: Expr, parameters: Expr, count: Expr) -> None:
     known, given = h.words(h.call("PyBytes_AsString", self)), h.words(parameters)
-    frame, numbers = h.stack(Frame.BASES + 1 + MAX_ARGUMENTS), h.stack(MAX_ARGUMENTS + 1)
+    frame, numbers = h.stack(Frame.BASES + 1 + MAX_BASES), h.stack(MAX_BASES + 1)
     words = h.words(frame)
     words[Frame.STOP] = words[Frame.INTERRUPTED] = words[Frame.THREAD_STATE] = 0
     words[Frame.SPREAD], words[Frame.POOL] = h.address_of("spread"), known[Known.POOL]
@@ -178,13 +181,21 @@ def run(h: HostBuilder, self: Expr, parameters: Expr, count: Expr) -> None:
         words[Frame.BASES + 1 + position] = base.value
 
     table = h.call("PyBytes_AsString", given[0])
-    launch, status = h.variable(table + 8), h.variable(0)
-    for step in h.range(h.words(table)[0]):
-        with h.when(status.value == 0):
-            header = h.words(launch.value)
-            h.call(header[0], frame, launch.value + 16)
-            status.value = select(words[Frame.STOP], step + 1, 0)
-            launch.value += 16 + 8 * header[1]
+    times, status = h.variable(1), h.variable(0)
+    with h.when(count > 4):
+        times.value = h.call("PyLong_AsLongLong", given[4])
+    with h.when(times.value > 1):
+        h.call("leave_python", frame)
+    with h.repeat():
+        h.leave_if((times.value < 1) | (status.value != 0))
+        times.value -= 1
+        launch = h.variable(table + 8)
+        for step in h.range(h.words(table)[0]):
+            with h.when(status.value == 0):
+                header = h.words(launch.value)
+                h.call(header[0], frame, launch.value + 16)
+                status.value = select(words[Frame.STOP], step + 1, 0)
+                launch.value += 16 + 8 * header[1]
     with h.when(words[Frame.THREAD_STATE]):
         h.call("PyEval_RestoreThread", words[Frame.THREAD_STATE], result=None)
     h.return_if(words[Frame.INTERRUPTED])

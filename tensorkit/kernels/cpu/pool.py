@@ -181,6 +181,14 @@ def _start_workers(h: HostBuilder, pool: Expr) -> None:
         state[Pool.STARTED] = number
 
 
+def leave_python(h: HostBuilder, frame: Expr) -> None:
+    """Releases the GIL for the rest of the call."""
+    words = h.words(frame)
+    _start_workers(h, pool := words[Frame.POOL])
+    words[Frame.THREAD_STATE] = h.call("PyEval_SaveThread")
+    words[Frame.NEXT_POLL] = h.ticks() + _ticks_in(h, pool, _POLL_EVERY)
+
+
 def _deal(h: HostBuilder, pool: Expr, participants: Expr, chunks: Expr, wake: Expr) -> None:
     """Gives each thread its run of chunks, and wakes the first `wake` workers."""
     for thread in h.range(participants):
@@ -222,9 +230,7 @@ def spread(
         h.return_if(True)
     state, now = h.words(pool := words[Frame.POOL]), h.ticks()
     with h.when(words[Frame.THREAD_STATE] == 0):
-        _start_workers(h, pool)
-        words[Frame.THREAD_STATE] = h.call("PyEval_SaveThread")
-        words[Frame.NEXT_POLL] = now + _ticks_in(h, pool, _POLL_EVERY)
+        h.call("leave_python", frame)
 
     threads = at_most(state[Pool.THREADS], state[Pool.STARTED] + 1)
     fewest = at_most(quotient(nanoseconds, _LONGEST_CHUNK) + 1, at_most(tasks, _MAX_CHUNKS))
@@ -266,4 +272,4 @@ def clock(h: HostBuilder) -> None:
     h.return_if(True, h.ticks())
 
 
-FUNCTIONS = (poll, work, worker, spread, clock)
+FUNCTIONS = (poll, work, worker, leave_python, spread, clock)

@@ -19,11 +19,12 @@ _LARGEST = 2**31 - 1
 _FIRST_WITH_BFLOAT16 = 80
 
 
-def suits_cublas(a: Operand, out: Operand) -> bool:
-    counts = math.prod(out.shape[:-2]), *out.shape[-2:], a.shape[-1]
-    if out.dtype == "bfloat16" and cuda_context("matmul").capability < _FIRST_WITH_BFLOAT16:
+def suits_cublas(a: Operand, shape: tuple[int, ...], dtype: str) -> bool:
+    """Whether cuBLAS can multiply `a` into a result of this shape and dtype."""
+    counts = math.prod(shape[:-2]), *shape[-2:], a.shape[-1]
+    if dtype == "bfloat16" and cuda_context("matmul").capability < _FIRST_WITH_BFLOAT16:
         return False
-    return out.dtype in FLOATS and all(0 < each <= _LARGEST for each in counts)
+    return dtype in FLOATS and all(0 < each <= _LARGEST for each in counts)
 
 
 def _matrix(x: Operand) -> Matrix | None:

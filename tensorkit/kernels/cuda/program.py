@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +13,22 @@ import numpy as np
 from tensorkit.core import storage
 from tensorkit.core.alignment import ALIGN_BYTES
 from tensorkit.core.backend import Backend, cuda_context
-from tensorkit.core.cuda.context import Context, refuse_capture
+from tensorkit.core.cuda.context import Context, recording, refuse_capture
+from tensorkit.core.cuda.graphs import instantiate
 from tensorkit.core.cuda.memory import DeviceArray
 from tensorkit.core.dtypes import FLOATS
+from tensorkit.core.nesting import static_key
 from tensorkit.core.views import unwrap
 from tensorkit.kernels.cuda.compiler import device_code
 from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.operand import Operand
-from tensorkit.kernels.program import locate, plan_workspace
+from tensorkit.kernels.program import locate, plan_workspace, workspace_size
 
 __all__ = ["CudaProgram", "LibraryCall"]
+
+_MAX_GRAPHS = 32
+# In kernels. A graph this long hides the gap between two launches.
+_LONG_GRAPH = 128
 
 
 class LibraryCall(Launch):
@@ -68,9 +75,10 @@ class CudaProgram:
         self._operation, self._context = operation, cuda_context(operation)
         self._placements = plan_workspace(launches)
         # After the temporaries comes the flag that a refusal sets, and then spilled scratch.
-        self._flag = max((each.end for each in self._placements.values()), default=0)
+        self._flag = workspace_size(self._placements)
         self.workspace_bytes = self._flag
         self._code: list[object] = []
+        self._graphs: OrderedDict[Hashable, Callable[[], object] | None] = OrderedDict()
         self._stages: list[list[_Step]] = [[]]
         for origin, launch in enumerate(launches):
             for step in self._steps(origin, launch):
@@ -115,6 +123,16 @@ class CudaProgram:
             yield _Step(origin, queue, arguments, entry.refuses)
 
     def run(self, inputs: tuple[Any, ...], outputs: Any) -> int:
+        return self._run(inputs, outputs, self._queue)
+
+    def repeat(self, inputs: tuple[Any, ...], outputs: Any, times: int) -> int:
+        """As `run`, `times` times over, through CUDA graphs."""
+        if len(self._stages) == 1 and recording.steps is None:
+            return self._run(inputs, outputs, functools.partial(self._replay, times=times))
+        queue = self._replay if recording.steps is None else self._queue
+        return next(filter(None, (self._run(inputs, outputs, queue) for _ in range(times))), 0)
+
+    def _run(self, inputs: tuple[Any, ...], outputs: Any, queue: Callable[..., None]) -> int:
         context, (*checked, last) = self._context, self._stages
         if checked:
             refuse_capture(self._operation, "it waits for a check of its input")
@@ -133,16 +151,33 @@ class CudaProgram:
         if checked:
             storage.set_zero(flag := workspace[self._flag : self._flag + 4])
         for stage in checked:
-            context.run(functools.partial(self._queue, stage, bases), arrays)
+            context.run(functools.partial(queue, stage, bases), arrays)
             if storage.moved(flag, "cpu", self._operation).any():
                 return stage[-1].origin + 1
-        context.submit(functools.partial(self._queue, last, bases), arrays)
+        context.submit(functools.partial(queue, last, bases), arrays)
         return 0
 
     def _queue(self, steps: Sequence[_Step], bases: Sequence[Any]) -> None:
         """A method, so that a graph which holds it keeps the kernels loaded."""
         for step in steps:
             step(bases)
+
+    def _replay(self, steps: Sequence[_Step], bases: Sequence[Any], times: int = 1) -> None:
+        """A graph is for these very addresses and numbers, and is made when they come again."""
+        once = functools.partial(self._queue, steps, bases)
+        unroll = max(1, _LONG_GRAPH // max(1, len(steps)))
+        for length, count in ((unroll, times // unroll), (1, times % unroll)):
+            if not (count and steps):
+                continue
+            key = id(steps), length, static_key(bases)
+            if (launch := self._graphs.get(key)) is None and (count > 1 or key in self._graphs):
+                launch = instantiate(self._context, [once] * length)
+            self._graphs[key] = launch
+            self._graphs.move_to_end(key)
+            if len(self._graphs) > _MAX_GRAPHS:
+                self._graphs.popitem(last=False)
+            for _ in range(count if launch else count * length):
+                (launch or once)()
 
 
 def _call_library(context: Context, launch: Launch, arguments: list[Any]) -> None:

@@ -1,0 +1,318 @@
+"""The kernels of a matrix product with the elementwise work that follows it, and how one is chosen.
+
+The order of summation depends on the shapes alone. On a GPU, large products of floats go to cuBLAS.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tensorkit.core.alignment import align_up
+from tensorkit.core.dtypes import ITEMSIZE, computing_dtype
+from tensorkit.functional.basic import at_least, at_most, mul_add, quotient
+from tensorkit.functional.expression import Expr, convert, select
+from tensorkit.graph.elementwise import copy, elementwise, pieces, store_results
+from tensorkit.graph.recipe import Bound, Evaluator, Instruction, Recipe, loader_at
+from tensorkit.kernels.cells import cells
+from tensorkit.kernels.kernel import Launch, kernel
+from tensorkit.kernels.language import Builder, Tensor, Variable
+from tensorkit.kernels.operand import Operand, merge_axes
+from tensorkit.kernels.target import scheduled_device
+
+__all__ = ["product"]
+
+# The most terms that are summed in registers before they join the total.
+_DEPTH = 512
+_MOST_TASK_ROWS = 256
+# In bytes. No target has a wider vector.
+_VECTOR = 64
+_TILE = 8, 2
+_GPU_LANES = 256
+# In multiplications. Up to here a product on a GPU is bound by latency, and fusing it gains most.
+LARGEST_FUSED_ON_GPU = 1 << 25
+
+
+@dataclass
+class _Job:
+    """One product of a batch. The first instruction of `recipe` stands for its entries."""
+
+    k: Builder
+    recipe: Recipe
+    a: Tensor
+    b: Tensor
+    sources: list[Tensor]
+    results: list[Tensor]
+    numbers: list[Expr]
+
+    @property
+    def dtype(self) -> str:
+        return computing_dtype(self.recipe.instructions[0].dtype)
+
+    def of_batch(self, batch: Sequence[Expr]) -> _Job:
+        a, b, *rest = (each.row(*batch) for each in (self.a, self.b, *self.sources, *self.results))
+        count = len(self.sources)
+        return replace(self, a=a, b=b, sources=rest[:count], results=rest[count:])
+
+    def depths(self) -> Iterator[tuple[Expr, Expr]]:
+        """A loop over even parts of the inner axis, of which there is at least one."""
+        extent = self.a.shape[-1]
+        count, first = at_least(pieces(extent, _DEPTH), 1), self.k.variable(0)
+        for part in self.k.range(count):
+            end = self.k.variable(extent)
+            with self.k.when(part + 1 < count):
+                end.value = first.value + quotient(extent - first.value, count - part)
+            yield first.value, end.value
+            first.value = end.value
+
+    def new_tile(self, rows: int, columns: int) -> list[list[Variable]]:
+        variable = self.k.variable
+        return [
+            [variable(0, self.dtype, per_lane=True) for _ in range(columns)] for _ in range(rows)
+        ]
+
+    def add_outer(
+        self, tile: list[list[Variable]], left: Iterable[Expr], right: list[Expr]
+    ) -> None:
+        for sums, x in zip(tile, left, strict=True):
+            for total, y in zip(sums, right, strict=True):
+                factors = convert(x, self.dtype), convert(y, self.dtype)
+                total.value = mul_add(*factors, total.value)
+
+    def finish(self, entry: Expr, *index: Expr) -> None:
+        known = {0: convert(entry, self.recipe.instructions[0].dtype)}
+        evaluate = Evaluator(self.recipe, self.numbers, loader_at(self.sources, index), known=known)
+        store_results(self.k, self.recipe, evaluate, self.results, index)
+
+
+@kernel
+def multiply_rows(k: Builder, piece: Expr, *operands: Any, recipe: Recipe) -> None:
+    """For a row or two, which read `b` too seldom to repay packing it."""
+    whole = _Job(k, recipe, *operands)
+    *batches, height, width = whole.results[0].shape
+    tasks = k.tasks(
+        *batches, height, pieces(width, piece), lanes=k.target.lanes(whole.dtype), unroll=4
+    )
+    for *batch, row, part in tasks:
+        job = whole.of_batch(batch)
+        end = at_most((part + 1) * piece, width)
+        totals = k.scratch(_MOST_TASK_ROWS, job.dtype).at(-part * piece)
+        for first, last in job.depths():
+            for column in k.lanes(part * piece, end):
+                tile = job.new_tile(1, 1)
+                for inner in k.range(first, last):
+                    job.add_outer(tile, [job.a[row, inner]], [job.b[inner, column]])
+                totals[column] = _joined(first, totals[column], tile[0][0].value)
+        for column in k.lanes(part * piece, end):
+            job.finish(totals[column], row, column)
+
+
+def _joined(first: Expr, earlier: Expr, sums: Expr) -> Expr:
+    return select(first > 0, earlier + sums, sums)
+
+
+def _pack(k: Builder, b: Tensor, panel: Tensor, depth: tuple[Expr, Expr], count: Expr) -> None:
+    """The first `count` columns of `b`. The rest are zeros, as stray subnormals would be slow."""
+    starts = range(0, panel.shape[1].data, k.width)
+    with k.when(count == panel.shape[1]):
+        for inner in k.range(*depth):
+            for start in starts:
+                panel[inner, start + k.lane] = b[inner, start + k.lane]
+    with k.when(count < panel.shape[1]):
+        for inner in k.range(*depth):
+            for start in starts:
+                panel[inner, start + k.lane] = 0
+        for column in k.lanes(count):
+            for inner in k.range(*depth):
+                panel[inner, column] = b[inner, column]
+
+
+def _pack_transposed(
+    k: Builder, b: Tensor, panel: Tensor, depth: tuple[Expr, Expr], count: Expr
+) -> None:
+    """As `_pack`, by squares. The last one overlaps, and the last column is repeated."""
+    for start in k.range(0, panel.shape[1], k.width):
+        columns = [at_most(start + i, count - 1) for i in range(k.width)]
+        for step in k.range(*depth, k.width):
+            inner = at_most(step, depth[1] - k.width)
+            square = k.transpose_lanes([b[inner + k.lane, column] for column in columns])
+            for i, values in enumerate(square):
+                panel[inner + i, start + k.lane] = values
+
+
+@kernel
+def multiply_panels(
+    k: Builder,
+    block: tuple[Expr, Expr],
+    *operands: Any,
+    recipe: Recipe,
+    tile: tuple[int, int],
+    is_swapped: bool,
+) -> None:
+    """A task takes a `block` of the result, one panel of `b` at a time, with `tile` rows and
+    vectors of sums in registers. If it `is_swapped`, `b` comes with its last axes swapped."""
+    whole = _Job(k, recipe, *operands)
+    *batches, height, width = whole.results[0].shape
+    lanes, (rows, vectors) = k.target.lanes(whole.dtype), tile
+    rows = min(rows, (k.target.registers - 4) // vectors)
+    span = lanes * vectors
+    tasks = k.tasks(*batches, pieces(width, block[1]), pieces(height, block[0]), lanes=lanes)
+    for *batch, across, down in tasks:
+        job = whole.of_batch(batch)
+        b, extent = job.b.T if is_swapped else job.b, job.a.shape[-1]
+        top, bottom = down * block[0], at_most((down + 1) * block[0], height)
+        packed = k.scratch((_DEPTH, span), job.dtype)
+        totals = k.scratch((_MOST_TASK_ROWS + rows, span), job.dtype)
+        for left in k.range(across * block[1], at_most((across + 1) * block[1], width), span):
+            count = at_most(width - left, span)
+            for first, last in job.depths():
+                panel = packed.at(-first)
+                pack = _pack_transposed if is_swapped else _pack
+                pack(k, b.at(0, left), panel, (first, last), count)
+                for row in k.range(top, bottom, rows):
+                    # Rows past the end repeat the last one, and are not stored.
+                    lines = [job.a.row(at_most(row + i, bottom - 1)) for i in range(rows)]
+                    sums = job.new_tile(rows, vectors)
+                    for inner in k.range(first, last):
+                        right = [panel[inner, v * lanes + k.lane] for v in range(vectors)]
+                        job.add_outer(sums, (line[inner] for line in lines), right)
+                    held = totals.at(select(extent > _DEPTH, row - top, 0))
+                    _hold(k, held, sums, first)
+                    with k.when(last == extent):
+                        for column in k.lanes(count):
+                            for i in k.range(at_most(bottom - row, rows)):
+                                job.finish(held[i, column], row + i, left + column)
+
+
+def _hold(k: Builder, held: Tensor, sums: list[list[Variable]], first: Expr) -> None:
+    places = [
+        ((i, v * k.width + k.lane), total)
+        for i, line in enumerate(sums)
+        for v, total in enumerate(line)
+    ]
+    with k.when(first > 0):
+        for index, total in places:
+            total.value = held[index] + total.value
+    for index, total in places:
+        held[index] = total.value
+
+
+@kernel
+def multiply_slices(
+    k: Builder, *operands: Any, recipe: Recipe, tile: tuple[int, int], columns: int, ahead: int
+) -> None:
+    """For a GPU. The lanes lie `columns` abreast, and each such slice takes its share of the inner
+    axis, `ahead` terms at a time, with `tile` sums in each lane. Then the slices are added up."""
+    whole = _Job(k, recipe, *operands)
+    *batches, height, width = whole.results[0].shape
+    (rows, vectors), slices = tile, _GPU_LANES // columns
+    span = columns * vectors
+    tasks = k.tasks(*batches, pieces(height, rows), pieces(width, span), lanes=_GPU_LANES)
+    for *batch, down, across in tasks:
+        job = whole.of_batch(batch)
+        top, left, extent = down * rows, across * span, job.a.shape[-1]
+        own, offsets = k.lane // columns, [v * columns + k.lane % columns for v in range(vectors)]
+        lines = [job.a.row(at_most(top + i, height - 1)) for i in range(rows)]
+        others = [job.b.T.row(at_most(left + offset, width - 1)) for offset in offsets]
+        sums = job.new_tile(rows, vectors)
+        for first in k.range(0, extent, ahead * slices):
+            terms = []
+            for inner in (first + step * slices + own for step in range(ahead)):
+                at = at_most(inner, extent - 1)
+                terms.append(
+                    [[select(inner < extent, x[at], 0) for x in side] for side in (lines, others)]
+                )
+            for factors in terms:
+                job.add_outer(sums, *factors)
+        shares = k.scratch((rows, vectors, _GPU_LANES), job.dtype)
+        for i, line in enumerate(sums):
+            for v, total in enumerate(line):
+                shares[i, v, k.lane] = total.value
+        k.barrier()
+        for row, j in cells(k, at_most(height - top, rows), at_most(width - left, span)):
+            parts = [shares[row, j // columns, s * columns + j % columns] for s in range(slices)]
+            while len(parts) > 1:
+                parts = [x + y for x, y in zip(parts[::2], parts[1::2], strict=True)]
+            job.finish(parts[0], top + row, left + j)
+
+
+def _flattened(a: Operand, b: Operand, others: list[Operand]) -> list[Operand]:
+    """All with as few batch axes as they can have, and at least one."""
+    batch = others[0].shape[:-2]
+    rank = len(batch)
+    a, b = (each.broadcast_to((*batch, *each.shape[-2:])) for each in (a, b))
+    a, b, *others = merge_axes([a, b, *others], [range(rank), [rank], [rank + 1]])
+    if a.ndim == 3 and b.strides[0] == 0:
+        # A stack of matrices times one matrix is one taller product, if its rows are evenly spaced.
+        tall = merge_axes([a, *others], [[0, 1], [2]])
+        if tall[0].ndim == 2:
+            (a, *others), b = (each[None] for each in tall), b[:1]
+    return [a, b, *others]
+
+
+def _swapped(x: Operand) -> Operand:
+    return x.permute([*range(x.ndim - 2), -1, -2])
+
+
+def _on_cpu(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
+    recipe, rest = bound.recipe, (bound.sources, bound.results, bound.numbers)
+    *batch, height, width = bound.results[0].shape
+    extent, lanes = a.shape[-1], _VECTOR // max(4, ITEMSIZE[recipe.instructions[0].dtype])
+    if height <= 2 and b.strides[-1] == 1:
+        yield multiply_rows(_MOST_TASK_ROWS, a, b, *rest, recipe=recipe)
+        return
+    tile = (8, 1) if width <= lanes else _TILE
+    span = lanes * tile[1]
+    if _thrashes(a) and width > 2 * span:
+        pitch = align_up(extent, _VECTOR) + 16
+        even = Operand.temporary((*a.shape[:-1], pitch), a.dtype)[..., :extent]
+        yield copy(a, even)
+        a = even
+    # Threads share the columns first, so that each packs, and later updates, only its own.
+    panels = -(-width // span)
+    down = max(-(-height // _MOST_TASK_ROWS), 1 if math.prod(batch) * panels > 1 else 2)
+    block = min(align_up(-(-height // down), 8), _MOST_TASK_ROWS), span * (1 + panels // 16)
+    is_swapped = b.strides[-2] == 1 and b.strides[-1] != 1 and extent >= _VECTOR // 4
+    b = _swapped(b) if is_swapped else b
+    yield multiply_panels(block, a, b, *rest, recipe=recipe, tile=tile, is_swapped=is_swapped)
+
+
+def _thrashes(a: Operand) -> bool:
+    """Whether a walk along a row of `a` meets more pages, or fewer cache sets, than will do."""
+    step = abs(a.strides[-1]) * ITEMSIZE[a.dtype]
+    return step > _VECTOR and a.shape[-1] * step >= 1 << 20
+
+
+def _on_gpu(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
+    from tensorkit.kernels.cuda.gemm import cublas_product, suits_cublas
+
+    recipe, out = bound.recipe, bound.results[0]
+    dtype = recipe.instructions[0].dtype
+    if out.size * a.shape[-1] > LARGEST_FUSED_ON_GPU and suits_cublas(a, out.shape, dtype):
+        if recipe.results == (0,):
+            yield from cublas_product(a, b, out, copy)
+            return
+        yield from cublas_product(a, b, plain := Operand.temporary(out.shape, dtype), copy)
+        loaded = Instruction("source", len(bound.sources), dtype)
+        recipe = recipe._replace(instructions=(loaded, *recipe.instructions[1:]))
+        yield elementwise(replace(bound, recipe=recipe, sources=[*bound.sources, plain]), out.shape)
+        return
+    yield multiply_slices(
+        a, b, bound.sources, bound.results, bound.numbers, recipe=recipe, **_gpu_shape(a, out)
+    )
+
+
+def _gpu_shape(a: Operand, out: Operand) -> dict[str, Any]:
+    if out.size >= 1 << 16:
+        return {"tile": (8, 2), "columns": 32, "ahead": 2}
+    return {"tile": (4, 1), "columns": 8, "ahead": 4}
+
+
+def product(bound: Bound, a: Operand, b: Operand) -> Iterator[Launch]:
+    """The launches of a group that starts with `a @ b`."""
+    a, b, *others = _flattened(a, b, [*bound.results, *bound.sources])
+    count = len(bound.results)
+    bound = replace(bound, results=others[:count], sources=others[count:])
+    return (_on_cpu if scheduled_device() == "cpu" else _on_gpu)(a, b, bound)

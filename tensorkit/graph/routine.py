@@ -1,0 +1,93 @@
+"""`Routine`: a traced function with state, which it reads and updates in place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from tensorkit.core.arrays import Array
+from tensorkit.core.storage import allocate
+from tensorkit.core.views import unwrap
+from tensorkit.graph.function import remember
+from tensorkit.graph.kinds import NUMPY, as_arguments
+from tensorkit.graph.layout import common_device, regularize
+from tensorkit.graph.plan import Plan
+from tensorkit.graph.trace import Trace, Value
+from tensorkit.kernels.cpu.launcher import MAX_BASES
+from tensorkit.kernels.cpu.runtime import runtime
+
+__all__ = ["Routine", "Variant"]
+
+
+class Variant:
+    """A routine planned for inputs of one layout. It trusts later ones to have that layout."""
+
+    __slots__ = ("_fixed", "_repeat", "_updated", "allocators", "plan")
+
+    def __init__(self, plan: Plan, fixed: tuple[Any, ...], updated: tuple[Array, ...]) -> None:
+        self.plan, self._repeat, self._fixed, self._updated = plan, plan.repeat, fixed, updated
+        self.allocators = plan.allocators(NUMPY)[: len(plan.results) - len(updated)]
+
+    def __call__(
+        self, inputs: tuple[Any, ...], results: tuple[Array, ...] = (), times: int = 1
+    ) -> None:
+        """Runs `times` times in one native call. `results` are C-ordered and overlap nothing."""
+        if status := self._repeat(inputs + self._fixed, results + self._updated, times):
+            raise self.plan.refusal(status, inputs + self._fixed)
+
+
+class Routine:
+    """`build(state, *inputs)` gives a list of results, and a dict of the state's new values.
+
+    `state` maps names to views; `build` gets it with traced values. Only the inputs are looked at
+    when it is called, so a call costs little however much state there is.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        build: Callable[..., tuple[Sequence[Value], Mapping[Any, Value]]],
+        state: Mapping[Any, Any],
+    ) -> None:
+        self._name, self._build = name, build
+        self._state = {key: unwrap(each) for key, each in state.items()}
+        self._describe = runtime().describe
+        self._variants: dict[Hashable, Variant] = {}
+
+    def known(self, inputs: tuple[Any, ...]) -> Variant | None:
+        """The variant for these inputs, whatever they are, if it has been planned."""
+        return self._variants.get(self._describe(inputs, None, None))
+
+    def variant(self, inputs: tuple[Any, ...]) -> Variant:
+        """For floats, and arrays that are aligned and in the machine's byte order."""
+        if (found := self.known(inputs)) is None:
+            found = self._plan(inputs)
+            remember(self._variants, self._describe(inputs, None, None), found)
+        return found
+
+    def __call__(self, *inputs: Any) -> tuple[Array, ...]:
+        variant = self.variant(inputs)
+        variant(inputs, results := tuple([make() for make in variant.allocators]))
+        return results
+
+    def _plan(self, inputs: tuple[Any, ...]) -> Variant:
+        name, trace = self._name, Trace()
+        with trace.active():
+            values = list(map(trace.argument, inputs))
+            state = {key: trace.argument(each) for key, each in self._state.items()}
+            results, updates = self._build(state, *values)
+        fixed = tuple(self._state.values())
+        captured = as_arguments([each for each, _ in trace.captured.values()], name, inputs, fixed)
+        # Views of their own, whose shapes nobody else can change.
+        fixed += tuple(unwrap(each).view() for each in regularize(name, captured))
+        arguments = list(map(unwrap, inputs + fixed))
+        updated = tuple(self._state[key] for key in updates)
+        nodes = [each.node for each in (*results, *updates.values())]
+        if len(arguments) + len(nodes) > MAX_BASES:
+            raise ValueError(
+                f"{name}: reads {len(arguments)} tensors and writes {len(nodes)}, "
+                f"but one program has at most {MAX_BASES} in all"
+            )
+        device = common_device(name, arguments, ())
+        outputs = [allocate(x.node.shape, x.node.dtype, device) for x in results] + list(updated)
+        return Variant(Plan(name, trace, nodes, arguments, outputs), fixed, updated)

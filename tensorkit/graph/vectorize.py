@@ -1,0 +1,68 @@
+"""Turns the graph of one case into that of many, which lie along a new first axis."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+
+from tensorkit.core.spec import TensorSpec
+from tensorkit.graph import primitives
+from tensorkit.graph.node import Call, Map, Node, Product, Reduce, Result, View, ancestors
+from tensorkit.graph.trace import Value
+from tensorkit.kernels.kernel import Launch
+from tensorkit.kernels.operand import Operand
+
+__all__ = ["vectorized"]
+
+
+def vectorized(results: Sequence[Value], stacks: Mapping[Value, Value]) -> list[Value]:
+    """The `results` for each entry of the `stacks`, which take the place of their keys."""
+    made = {one.node: many.node for one, many in stacks.items()}
+    count = next(iter(made.values())).shape[0]
+    for node in ancestors(each.node for each in results):
+        if node in made or isinstance(node, Result) or made.keys().isdisjoint(node.inputs):
+            continue
+        if isinstance(node, Call):
+            made.update(zip(node.results, _stacked_call(node, made, count), strict=True))
+        else:
+            made[node] = _stacked(node, made, (count, *node.shape))
+    return [
+        primitives.broadcast(Value(made.get(each.node, each.node)), (count, *each.node.shape))
+        for each in results
+    ]
+
+
+def _stacked(node: Node, made: Mapping[Node, Node], shape: tuple[int, ...]) -> Node:
+    if isinstance(node, Reduce):
+        axes = tuple(axis + 1 for axis in node.axes)
+        return dataclasses.replace(node, inputs=(made[node.inputs[0]],), shape=shape, axes=axes)
+    if isinstance(node, View):
+
+        def window(stack: Operand) -> Operand | None:
+            one = node.window(stack.with_layout(stack.shape[1:], stack.strides[1:]))
+            return one and one.with_layout(shape, (stack.strides[0], *one.strides))
+
+        return View((made[node.inputs[0]],), shape, node.dtype, window)
+    assert isinstance(node, Map | Product)
+
+    def aligned(source: Node) -> Node:
+        padding = (1,) * (len(node.shape) - len(source.shape))
+        padded: Node = Value(made[source]).reshape(shape[0], *padding, *source.shape).node
+        return padded
+
+    inputs = tuple(aligned(each) if each in made else each for each in node.inputs)
+    return dataclasses.replace(node, inputs=inputs, shape=shape)
+
+
+def _stacked_call(call: Call, made: Mapping[Node, Node], count: int) -> list[Node]:
+    """Nothing is known of an operator's axes, so its kernels run once for each case."""
+    is_stacked = [each in made for each in call.inputs] + [True] * len(call.specs)
+
+    def schedule(*operands: Operand) -> Iterator[Launch]:
+        for case in range(count):
+            pairs = zip(operands, is_stacked, strict=True)
+            yield from call.schedule(*(each[case] if stacked else each for each, stacked in pairs))
+
+    inputs = [Value(made.get(each, each)) for each in call.inputs]
+    specs = [TensorSpec((count, *spec.shape), spec.dtype_name) for spec in call.specs]
+    return [each.node for each in primitives.call(call.name, inputs, specs, schedule)]
