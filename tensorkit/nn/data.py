@@ -1,0 +1,123 @@
+"""Data as users hold it: reading it, checking it, and setting a share aside."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tensorkit.core.arrays import Array, check_array
+from tensorkit.core.dtypes import DTYPES, FLOATS
+from tensorkit.core.errors import DTypeError
+from tensorkit.core.storage import moved
+from tensorkit.core.views import unwrap
+from tensorkit.graph.kinds import as_argument
+from tensorkit.graph.layout import regularize
+from tensorkit.graph.primitives import convert, refuse_where
+from tensorkit.graph.trace import Value
+
+__all__ = ["as_data", "as_samples", "place", "require_finite", "split"]
+
+
+def as_data(operation: str, name: str, given: Any) -> Array:
+    """An array that kernels can read, which is not a copy if tensorkit has its dtype."""
+    if hasattr(given, "toarray"):
+        raise DTypeError(f"{operation}: {name} is a sparse matrix; pass {name}.toarray()")
+    array = unwrap(as_argument(given, f"{operation}: {name}"))
+    if not (isinstance(array, np.ndarray) and array.ndim):
+        raise ValueError(f"{operation}: {name} needs an axis of samples, but is {given!r}")
+    if array.dtype.name not in DTYPES:
+        array = _widened(operation, name, array)
+    check_array(array, operation)
+    regular: Array = regularize(operation, (array,))[0]
+    return regular
+
+
+def _widened(operation: str, name: str, array: Array) -> Array:
+    if array.dtype.kind in "iuf":
+        exact = next((x for x in ("int32", "int64") if np.can_cast(array.dtype, x)), "float64")
+        return array.astype(exact)
+    if array.dtype.kind not in "OSUT":
+        raise DTypeError(f"{operation}: {name} must hold real numbers, not {array.dtype}")
+    for index, value in np.ndenumerate(array):
+        if isinstance(value, str | bytes | complex) or not hasattr(value, "__float__"):
+            raise DTypeError(
+                f"{operation}: {name} has {value!r} at {place(index)}; it must hold numbers, so "
+                "encode text and fill in missing values first"
+            )
+    return array.astype(np.float64)
+
+
+def as_samples(operation: str, x: Any, y: Any, weights: Any = None) -> tuple[Array, ...]:
+    """Inputs, targets and any weights, with the same number of rows, which is not zero."""
+    arrays = as_data(operation, "x", x), as_data(operation, "y", y)
+    count = arrays[0].shape[0]
+    if not count or count != arrays[1].shape[0]:
+        raise ValueError(
+            f"{operation}: x has shape {arrays[0].shape} and y has {arrays[1].shape}; they need "
+            "the same number of rows, and at least one"
+        )
+    if weights is None:
+        return arrays
+    weights = moved(as_data(operation, "sample_weight", weights), "cpu", operation)
+    if weights.shape not in ((count,), (count, 1)):
+        raise ValueError(
+            f"{operation}: sample_weight has shape {weights.shape}, but needs one number for each "
+            f"of the {count} rows"
+        )
+    weights = weights.astype(np.float64).ravel()
+    if (bad := np.flatnonzero(~((weights >= 0) & (weights < math.inf)))).size:
+        raise ValueError(
+            f"{operation}: sample_weight has {weights[bad[0]]} at row {bad[0]}; weights must be "
+            "finite and not negative"
+        )
+    return *arrays, weights
+
+
+def place(index: tuple[int, ...]) -> str:
+    parts = [f"row {index[0]}"]
+    if len(index) > 2:
+        parts.append(f"position {index[1] if len(index) == 3 else index[1:-1]}")
+    return ", ".join(parts + [f"column {index[-1]}"] * (len(index) > 1))
+
+
+def require_finite(operation: str, name: str, x: Value, dtype: str) -> None:
+    """Makes the program raise unless `x` is finite as `dtype`."""
+
+    def error(index: tuple[int, ...], value: Any) -> ValueError:
+        rule = "fill in or drop missing and infinite values"
+        if math.isfinite(value):
+            rule = f"that is beyond {dtype}, so rescale it or build the model with dtype='float64'"
+        found = "NaN" if math.isnan(value) else value
+        return ValueError(f"{operation}: {name} has {found} at {place(index)}; {rule}")
+
+    if x.node.dtype in FLOATS:
+        refuse_where(~(abs(convert(x, dtype)) < math.inf), x, error)
+
+
+def split(
+    y: Array, share: float, is_classes: bool, random: np.random.Generator
+) -> tuple[Array, Array]:
+    """The rows to train on and those to validate on, which are evenly spaced among sorted targets.
+
+    So each class gives its share to within one row, though never its only one.
+    """
+    count = y.shape[0]
+    held = min(max(round(share * count), 1), count - 1)
+    table = moved(y, "cpu", "fit").reshape(count, -1).astype(np.float64)
+    keys = table.argmax(1) if is_classes and table.shape[1] > 1 else table[:, 0]
+    order = np.lexsort(np.stack([random.random(count), keys]))
+    is_held = np.zeros(count, bool)
+    is_held[order[(np.arange(held) * count + random.integers(count)) // max(held, 1)]] = True
+    if is_classes:
+        is_held[order[_first_of_lost_classes(keys[order], is_held[order])]] = False
+    if not is_held.any():
+        raise ValueError(f"fit: {count} rows are too few to set a share of {share} aside")
+    return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+
+
+def _first_of_lost_classes(labels: Array, is_held: Array) -> Array:
+    starts = np.unique(labels, return_index=True)[1]
+    lost: Array = starts[np.logical_and.reduceat(is_held, starts)]
+    return lost

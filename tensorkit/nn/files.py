@@ -1,0 +1,90 @@
+"""The container of a model file: safetensors, with a version, a description and a checksum."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorkit.core.arrays import Array
+
+__all__ = ["FORMAT_VERSION", "read_file", "write_file"]
+
+FORMAT_VERSION = 1
+
+
+def _checksum(description: str, tensors: dict[str, Array]) -> str:
+    layouts = [(name, x.dtype.name, x.shape) for name, x in sorted(tensors.items())]
+    digest = hashlib.sha256(json.dumps([description, layouts]).encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def write_file(path: str | os.PathLike[str], content: Any, tensors: dict[str, Array]) -> None:
+    """The file is whole and on the disk before it takes the place of any that was there."""
+    import safetensors.numpy
+
+    # safetensors would write a transposed array in the order of its memory.
+    tensors = {name: np.asarray(x, order="C") for name, x in tensors.items()}
+    description = json.dumps(content)
+    metadata = {
+        "format": "tensorkit",
+        "version": str(FORMAT_VERSION),
+        "description": description,
+        "sha256": _checksum(description, tensors),
+    }
+    data, target = safetensors.numpy.save(tensors, metadata), Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise ValueError(f"save: {os.fspath(path)!r} exists and is not a file")
+    partial = target.with_name(f".{os.urandom(8).hex()}.partial")
+    try:
+        with partial.open("xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(target, partial)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def read_file(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Array]]:
+    import safetensors
+
+    name = os.fspath(path)
+    # For Python's own errors about a missing or unreadable file.
+    open(name, "rb").close()
+    try:
+        with safetensors.safe_open(name, "numpy") as file:
+            metadata = file.metadata() or {}
+            is_current = (metadata.get("format"), metadata.get("version")) == (
+                "tensorkit",
+                str(FORMAT_VERSION),
+            )
+            tensors = {key: file.get_tensor(key) for key in file.keys() if is_current}  # noqa: SIM118
+    except (safetensors.SafetensorError, OSError, TypeError, ValueError, AttributeError) as error:
+        raise ValueError(
+            f"load: {name!r} is damaged, or is not a safetensors file: {error}"
+        ) from None
+    if metadata.get("format") != "tensorkit":
+        raise ValueError(f"load: {name!r} is a safetensors file, but tensorkit did not write it")
+    if not is_current:
+        raise ValueError(
+            f"load: {name!r} has format version {metadata.get('version')!r}, but this tensorkit "
+            f"reads version {FORMAT_VERSION}; it is damaged, or needs a newer tensorkit"
+        )
+    description = metadata.get("description", "")
+    if metadata.get("sha256") != _checksum(description, tensors):
+        raise ValueError(f"load: {name!r} is damaged: its contents do not match their checksum")
+    return description, tensors

@@ -1,0 +1,243 @@
+"""SGD and Adam. A whole step, from gathering the batch to the update, is one program."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkit.core import storage
+from tensorkit.core.spec import TensorSpec
+from tensorkit.core.views import unwrap
+from tensorkit.graph.primitives import convert, refuse_where
+from tensorkit.graph.routine import Routine
+from tensorkit.graph.trace import Value
+from tensorkit.nn.batches import Rows
+from tensorkit.nn.component import real
+from tensorkit.nn.data import as_samples
+from tensorkit.nn.normalization import Standardize
+from tensorkit.nn.objective import Objective, State
+from tensorkit.nn.optimizer import Clock, Epoch, Optimizer
+from tensorkit.nn.parameter import Store, read, write
+from tensorkit.nn.schedules import check_rate, rates
+from tensorkit.operators.ops import Ops
+
+__all__ = ["SGD", "Adam", "FirstOrder"]
+
+# From a parameter, its gradient and its averages to the new parameter and averages.
+Update = Callable[..., Sequence[Value]]
+
+
+def _flushed(average: Any, smallest: float) -> Any:
+    """Where the gradient stays zero, an average would decay into subnormals, which are slow."""
+    return Ops.if_then_else(abs(average) < smallest, 0, average)
+
+
+class FirstOrder(Optimizer):
+    """`clip_norm` scales all gradients down together to that norm. Then `l2` times each parameter
+    is added. `learning_rate` is a number, a schedule, or a function of the step's number."""
+
+    # The names of its tensors for each parameter, and of its float64 numbers.
+    averages: tuple[str, ...] = ()
+    numbers: tuple[str, ...] = ()
+    _live = ("learning_rate",)
+
+    def __init__(self, learning_rate: Any, clip_norm: float | None, l2: float) -> None:
+        super().__init__(l2)
+        name = type(self).__name__
+        self.learning_rate = check_rate(name, learning_rate)
+        self.clip_norm = (
+            None if clip_norm is None else real(clip_norm, name, "clip_norm", "(0, inf)")
+        )
+
+    def rule(self, rate: Value, numbers: list[Value], dtype: str) -> tuple[Update, list[Value]]:
+        """This step's update, and the new numbers."""
+        raise NotImplementedError
+
+    def memory(self, objective: Objective) -> dict[str, TensorSpec]:
+        return {
+            "step": TensorSpec((), "int64"),
+            **dict.fromkeys(self.numbers, TensorSpec((), "float64")),
+            **{
+                f"{a}.{name}": x.spec
+                for a in self.averages
+                for name, x in objective.trained.items()
+            },
+        }
+
+    def method(self, objective: Objective, memory: Store, clock: Clock) -> Descent:
+        return Descent(self, objective, memory, clock)
+
+
+class SGD(FirstOrder):
+    """velocity = momentum * velocity + gradient, and a step of -rate * velocity, as in PyTorch."""
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.01,
+        momentum: float = 0.0,
+        *,
+        nesterov: bool = False,
+        clip_norm: float | None = None,
+        l2: float = 0.0,
+    ) -> None:
+        super().__init__(learning_rate, clip_norm, l2)
+        self.momentum, self.nesterov = real(momentum, "SGD", "momentum", "[0, 1)"), bool(nesterov)
+
+    @property
+    def averages(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("velocity",) if self.momentum else ()
+
+    def rule(self, rate: Value, numbers: list[Value], dtype: str) -> tuple[Update, list[Value]]:
+        rate = convert(rate, dtype)
+
+        def update(weight: Value, grad: Value, *velocity: Value) -> Sequence[Value]:
+            if not velocity:
+                return [weight - rate * grad]
+            moved = _flushed(
+                self.momentum * velocity[0] + grad, 2**20 * float(np.finfo(dtype).tiny)
+            )
+            return weight - rate * (grad + self.momentum * moved if self.nesterov else moved), moved
+
+        return update, []
+
+
+class Adam(FirstOrder):
+    """Adam. `weight_decay` is decoupled, as in AdamW: each step shrinks by rate * weight_decay."""
+
+    averages = ("mean", "square")
+    # 1 - beta**step for each average: the share of it that has come from gradients.
+    numbers = ("mean_share", "square_share")
+
+    def __init__(
+        self,
+        learning_rate: Any = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        epsilon: float = 1e-8,
+        *,
+        weight_decay: float = 0.0,
+        clip_norm: float | None = None,
+        l2: float = 0.0,
+    ) -> None:
+        super().__init__(learning_rate, clip_norm, l2)
+        if not isinstance(betas, tuple | list) or len(betas) != 2:
+            raise ValueError(f"Adam: betas must be two numbers, not {betas!r}")
+        self.betas = tuple(real(beta, "Adam", "each beta", "[0, 1)") for beta in betas)
+        self.epsilon = real(epsilon, "Adam", "epsilon", "(0, inf)")
+        self.weight_decay = real(weight_decay, "Adam", "weight_decay")
+
+    def rule(self, rate: Value, numbers: list[Value], dtype: str) -> tuple[Update, list[Value]]:
+        (first, second), tiny = self.betas, float(np.finfo(dtype).tiny)
+        shares = [x + (1 - beta) * (1 - x) for x, beta in zip(numbers, self.betas, strict=True)]
+        root = Ops.sqrt(shares[1])
+        # The corrections go into these two, so that an element needs one root and one division.
+        stride, floor = convert(rate * root / shares[0], dtype), convert(self.epsilon * root, dtype)
+        kept = convert(1 - rate * self.weight_decay, dtype)
+
+        def update(weight: Value, grad: Value, mean: Value, square: Value) -> Sequence[Value]:
+            mean = _flushed(first * mean + (1 - first) * grad, 2**20 * tiny)
+            square = _flushed(second * square + (1 - second) * grad * grad, 2 * tiny)
+            weight = weight * kept if self.weight_decay else weight
+            return weight - stride * mean / (Ops.sqrt(square) + floor), mean, square
+
+        return update, shares
+
+
+def _not_finite(_: tuple[int, ...], loss: float) -> ValueError:
+    found = "the gradient is not finite" if math.isfinite(loss) else f"the loss is {loss}"
+    return ValueError(
+        f"step: {found}, so no weight was changed; scale the data or lower the learning rate"
+    )
+
+
+class Descent:
+    """The programs of a first-order optimizer."""
+
+    def __init__(
+        self, optimizer: FirstOrder, objective: Objective, memory: Store, clock: Clock
+    ) -> None:
+        self._optimizer, self._objective, self._clock = optimizer, objective, clock
+        self.sweep = objective.sweep("fit", self._update, memory.views)
+        self._loss = storage.allocate((), "float64", objective.device)
+        self.routine = Routine("step", self._checked_update, objective.store.views | memory.views)
+        self._results, self._is_scaled = (self._loss,), False
+
+    def _update(
+        self, state: State, batch: Sequence[Value], rate: Value, *, is_checked: bool = False
+    ) -> tuple[Value, dict[Any, Value]]:
+        optimizer, objective = self._optimizer, self._objective
+        operation, count = "step" if is_checked else "fit", batch[0].shape[0]
+        # The numbers come first, so that each update can join the product that makes its gradient.
+        updates: dict[Any, Value] = {"step": state["step"] + 1}
+        numbers = [state[name] for name in optimizer.numbers]
+        update, numbers = optimizer.rule(convert(rate, "float64"), numbers, objective.dtype)
+        updates.update(zip(optimizer.numbers, numbers, strict=True))
+        total, run = objective.total(operation, state, batch, (self._clock.seed, updates["step"]))
+        grads = objective.slopes(operation, state, total, 1 / count)
+        if is_checked or optimizer.clip_norm:
+            square = sum((Ops.sum_reduce(Ops.sqr(convert(x, "float64"))) for x in grads), 0.0)
+        if is_checked:
+            refuse_where(~(abs(total) + square < math.inf), total, _not_finite)
+        if optimizer.clip_norm:
+            factor = Ops.min(optimizer.clip_norm / (Ops.sqrt(square) + 1e-6), 1)
+            grads = [grad * convert(factor, objective.dtype) for grad in grads]
+        for (name, parameter), grad in zip(objective.trained.items(), grads, strict=True):
+            keys = [parameter, *(f"{average}.{name}" for average in optimizer.averages)]
+            weight, *averages = (state[key] for key in keys)
+            grad = grad + optimizer.l2 * weight if optimizer.l2 else grad
+            updates.update(zip(keys, update(weight, grad, *averages), strict=True))
+        return total, updates | run.updates
+
+    def _checked_update(self, state: State, rate: Value, *batch: Value) -> Any:
+        total, updates = self._update(state, batch, rate, is_checked=True)
+        return [total / batch[0].shape[0]], updates
+
+    def step(self, x: Any, y: Any, weights: Any) -> float:
+        rate, clock = self._optimizer.learning_rate, self._clock
+        if type(rate) is not float or not 0 <= rate < math.inf:
+            rate = np.asarray(rates(rate, clock.steps, 1, None)).item()
+        inputs: tuple[Any, ...] = rate, unwrap(x), unwrap(y)
+        if weights is not None or (variant := self.routine.known(inputs)) is None:
+            inputs = rate, *self.batch(x, y, weights)
+            variant = self.routine.variant(inputs)
+        variant(inputs, self._results)
+        clock.steps += 1
+        return float(self._loss if type(self._loss) is np.ndarray else read(self._loss))
+
+    def batch(self, x: Any, y: Any, weights: Any) -> list[Any]:
+        """The arrays of a step, on the device."""
+        objective, given = self._objective, as_samples("step", x, y, weights)
+        columns = [storage.moved(each, objective.device, "step") for each in given[:2]]
+        if not self._is_scaled:
+            objective.standardize(
+                "step", Rows(columns, np.arange(len(given[0]))), Standardize.FROM_STEP
+            )
+            self._is_scaled = True
+        return columns + [objective.weights("step", each) for each in given[2:]]
+
+    def epochs(self, rows: Rows, batch_size: int, shuffle: bool) -> Epoch:
+        clock, count = self._clock, -(-rows.count // batch_size)
+        table = storage.allocate([count], "float64", self._objective.device)
+        run = self.sweep.over(rows, batch_size, table)
+        bits = np.random.PCG64([clock.seed, 1])
+        random, origin = np.random.Generator(bits), bits.state
+        constant = None
+
+        def epoch(advance: Callable[[float], None] | None) -> float:
+            nonlocal constant
+            found = rates(self._optimizer.learning_rate, clock.steps, count, clock.epochs)
+            if not (isinstance(found, float) and found == constant):
+                write(table, found)
+                constant = found if isinstance(found, float) else None
+            if shuffle:
+                # Each epoch has its own stretch of one stream, and so needs no state from the last.
+                bits.state = origin
+                bits.advance(clock.epochs * 0x9E3779B97F4A7C15F39CC0605CEDC835)
+                write(rows.order, random.permutation(rows.indices))
+            loss = run(advance) / rows.count
+            clock.steps += count
+            return loss
+
+        return epoch

@@ -1,0 +1,327 @@
+"""`Layer`: the base of every layer, each of which is also a model."""
+
+from __future__ import annotations
+
+import contextvars
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorkit.core.devices import check_device
+from tensorkit.core.dtypes import DTypeLike, dtype_name
+from tensorkit.core.shape import Shape, ShapeLike, integer
+from tensorkit.core.spec import TensorSpec
+from tensorkit.core.views import TensorView
+from tensorkit.graph.primitives import broadcast, convert
+from tensorkit.graph.trace import Trace, Value, current_trace
+from tensorkit.kernels.cache import COMPILING
+from tensorkit.nn.component import Component, Revision
+from tensorkit.nn.data import as_data
+from tensorkit.nn.parameter import Parameter, Store, write
+from tensorkit.nn.passes import Pass, current_pass, placeholder
+from tensorkit.nn.prediction import Predictor
+from tensorkit.nn.summary import summarize
+from tensorkit.operators.scalar import cast
+
+__all__ = ["Layer"]
+
+
+class Layer(Component):
+    """Define `forward`, and `setup` if there are parameters. The batch axis is first.
+
+    >>> class Gain(Layer):
+    ...     def setup(self, shape):
+    ...         self.gain = self.parameter(shape[-1], 2.0)
+    ...     def forward(self, x):
+    ...         return x * self.gain
+    >>> Gain().predict([[1, 2]])
+    array([[2., 4.]], dtype=float32)
+    """
+
+    # Whether `forward` gets its input as it comes, rather than in the model's dtype.
+    keeps_dtype = False
+
+    _parameters: dict[str, Parameter]
+    _dtype: str | None = None
+    _device = "cpu"
+    _seed: int | None = None
+    # What it was built for, with a batch of 1.
+    _input: TensorSpec | None = None
+    _store: Store | None = None
+    _predictor: Predictor | None = None
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        self = super().__new__(cls, *arguments, **keywords)
+        self._parameters = {}
+        return self
+
+    def __init__(self, *, dtype: DTypeLike = None) -> None:
+        if dtype is not None:
+            self._dtype = dtype_name(dtype, name := type(self).__name__)
+            if self._dtype not in ("float32", "float64"):
+                raise ValueError(f"{name}: a model is float32 or float64, not {self._dtype}")
+
+    # What a layer defines, and what it may use there.
+
+    def setup(self, shape: Shape) -> None:
+        """Makes the parameters for inputs of this shape. It runs once, on the first data."""
+
+    def forward(self, x: Any) -> Any:
+        """The output, from traced values and tensorkit's operators."""
+        raise NotImplementedError(f"{type(self).__name__}: a layer must define forward")
+
+    def accepts(self, shape: tuple[int, ...], built_for: tuple[int, ...]) -> bool:
+        """Whether an input suits the parameters: by default, if it has as many channels."""
+        return not self._parameters or shape[1:][-1:] == built_for[1:][-1:]
+
+    def parameter(self, shape: ShapeLike, initial: Any = "glorot") -> Any:
+        """A trained tensor, to be assigned to an attribute in `setup`. `initial` is a number, an
+        array, a function of (random, shape), or "glorot", "normal", "zeros" or "ones"."""
+        return Parameter(TensorSpec(shape, self._building("parameter").dtype), initial, True)
+
+    def statistic(self, shape: ShapeLike, initial: Any = 0, dtype: DTypeLike = None) -> Any:
+        """As `parameter`, for a tensor that changes only by being assigned while training."""
+        dtype = dtype or self._building("statistic").dtype
+        return Parameter(TensorSpec(shape, dtype), initial, False)
+
+    @property
+    def training(self) -> bool:
+        """In `forward`, whether this is a step of training."""
+        return (run := current_pass.get()) is not None and run.clock is not None
+
+    def uniform(self, shape: ShapeLike) -> Value:
+        """While training, random numbers in [0, 1) that differ at each step and each call."""
+        return (current_pass.get() or Pass("float32", {})).uniform(Shape(shape))
+
+    def _building(self, operation: str) -> Pass:
+        if (run := current_pass.get()) is None or run.built is None:
+            raise ValueError(f"{type(self).__name__}: call self.{operation} in setup(self, shape)")
+        return run
+
+    def __getattr__(self, name: str) -> Any:
+        """A parameter is its traced value in `forward`, and its view elsewhere."""
+        if (parameter := vars(self).get("_parameters", {}).get(name)) is None:
+            hint = "" if self._input or name.startswith("_") else "; it is not built yet"
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{hint}")
+        return parameter.view if (run := current_pass.get()) is None else run.value(parameter)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Parameter):
+            vars(self).pop(name, None)
+            self._parameters[name] = value
+        elif (parameter := vars(self).get("_parameters", {}).get(name)) is None:
+            super().__setattr__(name, value)
+        elif (run := current_pass.get()) is None:
+            parameter.view.fill(value)
+        elif parameter.is_trained or run.clock is None:
+            raise ValueError(
+                f"{type(self).__name__}: cannot assign to {name}; forward can assign only to a "
+                "statistic, and only if self.training"
+            )
+        else:
+            spec, value = parameter.spec, run.clock[1].require_trace(name).lift(value, name)
+            run.updates[parameter] = broadcast(convert(value, spec.dtype_name), spec.shape, name)
+
+    def __call__(self, x: Any, *others: Any, **options: Any) -> Any:
+        """Inside a model or a compiled function, the traced output. Elsewhere it is `predict`."""
+        if (run := current_pass.get()) is None:
+            if current_trace.get() is None:
+                return self.predict(x, *others, **options)
+            return self.apply({}, x, *others, **options)
+        x = run.inputs[self] = x if self.keeps_dtype else cast(x, run.dtype)
+        if self._input is None and run.built is not None:
+            self._set_up(run, TensorSpec((1, *x.shape[1:]), x.dtype))
+        if self._input is None:
+            raise ValueError(
+                f"{type(self).__name__}: was not reached when its model was built; make layers in "
+                "__init__ or setup, and call each of them on every input"
+            )
+        if not self.accepts(tuple(x.shape), built_for := tuple(self._input.shape)):
+            expected = ", ".join(["batch", *map(str, built_for[1:])])
+            raise ValueError(
+                f"{type(self).__name__}: was built for inputs of shape ({expected}), but got "
+                f"{tuple(x.shape)}; the batch axis is first and channels are last"
+            )
+        result = run.outputs[self] = self.forward(x, *others, **options)
+        return result
+
+    def _set_up(self, run: Pass, spec: TensorSpec) -> None:
+        assert run.built is not None
+        run.built.append(self)
+        self._input, self._dtype, before = spec, run.dtype, self._reassigned
+        self.setup(spec.shape)
+        self._reassigned = before
+
+    # What a model offers.
+
+    def named_layers(self) -> dict[str, Layer]:
+        """This layer, named "", and each one within it, once."""
+        found: dict[Layer, str] = {}
+
+        def visit(name: str, value: Any) -> None:
+            members: Any = ()
+            if isinstance(value, Layer) and value not in found:
+                found[value], members = name, value._members()
+            elif isinstance(value, list | tuple | dict):
+                members = value.items() if isinstance(value, dict) else enumerate(value)
+            for key, member in members:
+                visit(f"{name}.{key}" if name else str(key), member)
+
+        visit("", self)
+        return {name: layer for layer, name in found.items()}
+
+    def _members(self) -> Iterator[tuple[Any, Any]]:
+        return ((name, value) for name, value in vars(self).items() if name != "_given")
+
+    def _tensors(self) -> dict[str, Parameter]:
+        """By name, with the trained ones first."""
+        names: dict[Parameter, str] = {}
+        for prefix, layer in self.named_layers().items():
+            for name, parameter in layer._parameters.items():
+                names.setdefault(parameter, f"{prefix}.{name}" if prefix else name)
+        return {names[x]: x for x in sorted(names, key=lambda x: not x.is_trained)}
+
+    def _views(self, operation: str, is_trained: bool) -> dict[str, TensorView]:
+        self._require_built(operation)
+        tensors = self._tensors().items()
+        return {n: x.view for n, x in tensors if x.view is not None and x.is_trained == is_trained}
+
+    def _require_built(self, operation: str) -> TensorSpec:
+        if self._input is None:
+            raise ValueError(
+                f"{operation}: this {type(self).__name__} has seen no data, so its sizes are not "
+                "known; call build(x), predict or fit first"
+            )
+        return self._input
+
+    def parameters(self) -> dict[str, TensorView]:
+        """The trained tensors by name, as views of one buffer."""
+        return self._views("parameters", is_trained=True)
+
+    def statistics(self) -> dict[str, TensorView]:
+        """The tensors that are not trained, such as running means."""
+        return self._views("statistics", is_trained=False)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype that any of its layers was given, or else float32."""
+        given = {layer._dtype for layer in self.named_layers().values()} - {None}
+        if len(given) > 1:
+            raise ValueError(f"{type(self).__name__}: has layers of both float32 and float64")
+        return np.dtype(given.pop() if given else "float32")
+
+    @property
+    def device(self) -> str:
+        views = (each.view for each in self._tensors().values())
+        return next((view.device for view in views if view is not None), self._device)
+
+    def build(self, x: Any, *, seed: int | None = None) -> Layer:
+        """Makes the parameters that it lacks, for data like `x` or for a `TensorSpec`."""
+        seed = self._seed if seed is None else integer(seed, "build", "the seed", minimum=0)
+        example = x if isinstance(x, TensorSpec) else as_data("build", "x", x)
+        with COMPILING:
+            contextvars.Context().run(self._build, TensorSpec(example.shape, example.dtype), seed)
+        return self
+
+    def _build(self, spec: TensorSpec, seed: int | None) -> None:
+        built: list[Layer] = []
+        dtypes = {layer: layer._dtype for layer in self.named_layers().values()}
+        try:
+            for is_training in (False, True):
+                self._trace(spec, is_training, built)
+            if built:
+                self._place(self.device, np.random.default_rng(seed))
+        except BaseException:
+            for layer in built:
+                layer._input, layer._dtype, layer._parameters = None, dtypes.get(layer), {}
+            raise
+
+    def _trace(self, spec: TensorSpec, is_training: bool, built: list[Layer]) -> Pass:
+        """A pass that finds the shapes and sets up new layers."""
+        with Trace().active():
+            clock = (0, placeholder((), "int64")) if is_training else None
+            with Pass(self.dtype.name, {}, clock, built).active() as run:
+                self._output(placeholder(spec.shape, spec.dtype_name))
+        return run
+
+    def _output(self, x: Value) -> Value:
+        result = self(x)
+        if not isinstance(result, Value) or result.shape[:1] != x.shape[:1]:
+            raise ValueError(
+                f"{type(self).__name__}: a model must give one tensor with a row for each sample, "
+                f"but for shape {tuple(x.shape)} it gave {result!r}"
+            )
+        return result
+
+    def _place(self, device: str, random: Any = None) -> Store:
+        """Its own buffer on `device`, to which any tensor that is elsewhere moves."""
+        tensors, store = list(self._tensors().values()), self._store
+        is_own = store and [(x, id(x.view)) for x in tensors] == [
+            (x, id(view)) for x, view in store.views.items()
+        ]
+        if store is None or not is_own or store.device != device:
+            store = Store({each: each.spec for each in tensors}, device)
+            for each, view in store.views.items():
+                write(view, each.contents(random))
+            if self._store or any(each.view is not None for each in tensors):
+                Revision.advance()
+            for each, view in store.views.items():
+                each.view, each.initial = view, None
+        self._store, self._device = store, device
+        return store
+
+    def to(self, device: str) -> Layer:
+        """Moves its buffer, and gives the model. Views from before the move are left behind."""
+        self._place(check_device(device, "to"))
+        return self
+
+    def predict(self, x: Any) -> Any:
+        """The last layer's output for each row of `x`, as an array of the same kind and device."""
+        predictor = self._predictor
+        if predictor is None or predictor.revision.is_stale():
+            self.build(as_data("predict", "x", x))
+            predictor = self._predictor = Predictor(self)
+        return predictor(x)
+
+    def apply(self, parameters: Mapping[str, Any], x: Any, *others: Any, **options: Any) -> Any:
+        """In a function for `tk.compile` or `tk.grad`, the output with these parameters in the
+        place of its own."""
+        self._require_built("apply")
+        tensors = self._tensors()
+        if current_trace.get() is None:
+            raise ValueError("apply: belongs inside tk.compile or tk.grad; elsewhere use predict")
+        for name, value in parameters.items():
+            if name not in tensors or tuple(value.shape) != tensors[name].spec.shape:
+                raise ValueError(f"apply: the model has no {name!r} of shape {tuple(value.shape)}")
+        values = {
+            each: cast(parameters.get(name, each.view), each.spec.dtype_name)
+            for name, each in tensors.items()
+        }
+        with Pass(self.dtype.name, values).active():
+            return self(x if isinstance(x, Value) else cast(x, x.dtype), *others, **options)
+
+    def summary(self) -> str:
+        """A table of the layers, with their output shapes and numbers of parameters."""
+        return summarize(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a safetensors file that `nn.load` reads."""
+        from tensorkit.nn.saving import save
+
+        save(path, self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_predictor": None, "_store": None, "_owns": self._store is not None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if vars(self).pop("_owns"):
+            self._place(self.device)
+
+    def __copy__(self) -> Layer:
+        """A model that shares these parameters."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin

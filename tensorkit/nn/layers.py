@@ -1,0 +1,238 @@
+"""The layers, apart from those that normalize."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tensorkit.core.dtypes import FLOATS, DTypeLike
+from tensorkit.core.errors import BoundsError, DTypeError
+from tensorkit.core.shape import Shape, integer
+from tensorkit.graph.function import function
+from tensorkit.graph.primitives import convert, refuse_where
+from tensorkit.graph.trace import Value
+from tensorkit.nn.component import real
+from tensorkit.nn.layer import Layer
+from tensorkit.operators.movement import gather
+from tensorkit.operators.ops import Ops
+from tensorkit.operators.paths import transform_path
+from tensorkit.operators.reductions import log_softmax, softmax
+from tensorkit.operators.scalar import SCALAR_OPS
+
+__all__ = [
+    "ACTIVATIONS",
+    "Activation",
+    "Dense",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "PReLU",
+    "Residual",
+    "Sequential",
+    "TransformPath",
+    "channels",
+]
+
+ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+    **{n: op for n, op in SCALAR_OPS.items() if op.formula.arity == 1 and hasattr(Ops, n)},
+    "softmax": softmax,
+    "log_softmax": log_softmax,
+}
+
+
+def _activation(operation: str, given: Any) -> Callable[[Any], Any]:
+    if isinstance(given, type):
+        raise DTypeError(f"{operation}: got the class {given.__name__}; call it to make a layer")
+    if callable(given):
+        return given  # type: ignore[no-any-return]
+    if not isinstance(given, str) or given not in ACTIVATIONS:
+        raise ValueError(
+            f"{operation}: there is no activation {given!r}; use a function, a layer or one of "
+            f"{', '.join(ACTIVATIONS)}"
+        )
+    return ACTIVATIONS[given]
+
+
+def channels(layer: Layer, shape: Shape) -> int:
+    if len(shape) < 2 or not shape[-1]:
+        raise ValueError(
+            f"{type(layer).__name__}: needs inputs of shape (batch, ..., channels), but a sample "
+            f"has shape {tuple(shape[1:])}; use x[:, None] for one channel, or x[None] for one row"
+        )
+    return shape[-1]
+
+
+class Sequential(Layer):
+    """Its layers, one after the other. A function of one tensor may stand for a layer."""
+
+    def __init__(self, *layers: Any, dtype: DTypeLike = None) -> None:
+        super().__init__(dtype=dtype)
+        if len(layers) == 1 and isinstance(layers[0], list | tuple):
+            layers = tuple(layers[0])
+        self.layers = tuple(x if isinstance(x, Layer) else Activation(x) for x in layers)
+
+    @property
+    def keeps_dtype(self) -> bool:  # type: ignore[override]
+        return bool(self.layers) and self.layers[0].keeps_dtype
+
+    def _members(self) -> Iterator[tuple[Any, Any]]:
+        yield from enumerate(self.layers)
+        yield from super()._members()
+
+    def forward(self, x: Any) -> Any:
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __getitem__(self, index: Any) -> Any:
+        """One layer, or a model that shares a slice of them."""
+        return Sequential(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
+
+
+class Residual(Sequential):
+    """x plus what its layers make of x."""
+
+    keeps_dtype = False
+
+    def forward(self, x: Any) -> Any:
+        change = super().forward(x)
+        if change.shape != x.shape:
+            raise ValueError(
+                f"Residual: its layers turn shape {tuple(x.shape)} into {tuple(change.shape)}; "
+                "they must keep it"
+            )
+        return x + change
+
+
+class Activation(Layer):
+    """A function of one tensor, or the name of one of `Ops`, "softmax" or "log_softmax"."""
+
+    def __init__(self, activation: Any, *, dtype: DTypeLike = None) -> None:
+        super().__init__(dtype=dtype)
+        _activation("Activation", activation)
+        self.activation = activation
+
+    def forward(self, x: Any) -> Any:
+        return _activation("Activation", self.activation)(x)
+
+
+class Dense(Layer):
+    """activation(x @ weight + bias) over the last axis, from Glorot-uniform weights and zeros."""
+
+    def __init__(
+        self, units: int, activation: Any = None, *, use_bias: bool = True, dtype: DTypeLike = None
+    ) -> None:
+        super().__init__(dtype=dtype)
+        if activation is not None:
+            _activation("Dense", activation)
+        self.units = integer(units, "Dense", "units", minimum=1)
+        self.activation, self.use_bias = activation, bool(use_bias)
+
+    def setup(self, shape: Shape) -> None:
+        self.weight = self.parameter((channels(self, shape), self.units))
+        if self.use_bias:
+            self.bias = self.parameter(self.units, 0)
+
+    def forward(self, x: Any) -> Any:
+        y = x @ self.weight + self.bias if self.use_bias else x @ self.weight
+        return y if self.activation is None else _activation("Dense", self.activation)(y)
+
+
+class PReLU(Layer):
+    """x where it is positive, else slope * x, with a learned slope for each channel or for all."""
+
+    def __init__(
+        self, initial: float = 0.25, *, shared: bool = False, dtype: DTypeLike = None
+    ) -> None:
+        super().__init__(dtype=dtype)
+        self.initial = real(initial, "PReLU", "the initial slope", "(-inf, inf)")
+        self.shared = bool(shared)
+
+    def setup(self, shape: Shape) -> None:
+        self.slope = self.parameter(1 if self.shared else channels(self, shape), self.initial)
+
+    def forward(self, x: Any) -> Any:
+        return Ops.prelu(x, self.slope)
+
+
+class Dropout(Layer):
+    """While training, zeroes each element with probability `rate` and scales the rest up."""
+
+    def __init__(self, rate: float = 0.5, *, dtype: DTypeLike = None) -> None:
+        super().__init__(dtype=dtype)
+        self.rate = real(rate, "Dropout", "the rate", "[0, 1)")
+
+    def forward(self, x: Any) -> Any:
+        if not (self.training and real(self.rate, "Dropout", "the rate", "[0, 1)")):
+            return x
+        return Ops.if_then_else(self.uniform(x.shape) >= self.rate, x * (1 / (1 - self.rate)), 0)
+
+
+@function
+def _look_up(table: Value, indices: Value) -> Any:
+    count = table.shape[0]
+
+    def error(_: tuple[int, ...], index: Any) -> BoundsError:
+        return BoundsError(f"Embedding: index {index} is not a whole number from 0 to {count - 1}")
+
+    if indices.node.dtype == "float32" and count > 2**24:
+        raise DTypeError(f"Embedding: float32 cannot tell {count} indices apart; pass integers")
+    whole = convert(indices, "int64") if indices.node.dtype in (*FLOATS, "bool") else indices
+    refuse_where((whole < 0) | (whole >= count) | (whole != indices), indices, error)
+    return gather(table, whole, 0)
+
+
+class Embedding(Layer):
+    """A learned vector of `units` for each index below `count`, as a new last axis."""
+
+    keeps_dtype = True
+
+    def __init__(self, count: int, units: int, *, dtype: DTypeLike = None) -> None:
+        super().__init__(dtype=dtype)
+        self.count = integer(count, "Embedding", "the count", minimum=1)
+        self.units = integer(units, "Embedding", "units", minimum=1)
+
+    def setup(self, shape: Shape) -> None:
+        self.weight = self.parameter((self.count, self.units), "normal")
+
+    def accepts(self, shape: tuple[int, ...], built_for: tuple[int, ...]) -> bool:
+        return True
+
+    def forward(self, x: Any) -> Any:
+        return _look_up(self.weight, x)
+
+
+class Flatten(Layer):
+    """Each sample as one row."""
+
+    def forward(self, x: Any) -> Any:
+        return x.reshape(x.shape[0], math.prod(x.shape[1:]))
+
+
+class TransformPath(Layer):
+    """`tk.transform_path` of inputs of shape (batch, ..., length, channels)."""
+
+    def __init__(
+        self,
+        *,
+        time_aug: bool = False,
+        lead_lag: bool = False,
+        end_time: float = 1.0,
+        dtype: DTypeLike = None,
+    ) -> None:
+        super().__init__(dtype=dtype)
+        self.time_aug, self.lead_lag = bool(time_aug), bool(lead_lag)
+        self.end_time = real(end_time, "TransformPath", "end_time", "(-inf, inf)")
+
+    def forward(self, x: Any) -> Any:
+        if x.ndim < 3:
+            raise ValueError(
+                "TransformPath: needs inputs of shape (batch, ..., length, channels), "
+                f"not {tuple(x.shape)}"
+            )
+        options = {"time_aug": self.time_aug, "lead_lag": self.lead_lag}
+        return transform_path(x, end_time=self.end_time, **options)

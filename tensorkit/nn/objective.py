@@ -1,0 +1,176 @@
+"""`Objective`: a model with its loss, traced in the ways that every optimizer needs."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkit.core import storage
+from tensorkit.core.alignment import get_aligned_bytes
+from tensorkit.core.arrays import Array
+from tensorkit.core.spec import TensorSpec
+from tensorkit.core.views import unwrap
+from tensorkit.graph.gradient import gradients
+from tensorkit.graph.node import SUM, ancestors
+from tensorkit.graph.primitives import convert, fold
+from tensorkit.graph.routine import Routine
+from tensorkit.graph.trace import Value
+from tensorkit.nn.batches import Rows, Sweep
+from tensorkit.nn.component import Component, Revision
+from tensorkit.nn.data import require_finite
+from tensorkit.nn.layer import Layer
+from tensorkit.nn.losses import Loss
+from tensorkit.nn.normalization import Standardize
+from tensorkit.nn.parameter import Store, read
+from tensorkit.nn.passes import Pass, placeholder
+from tensorkit.nn.prediction import piece_rows
+from tensorkit.operators.ops import Ops
+
+__all__ = ["Objective", "State"]
+
+State = Mapping[Any, Value]
+
+
+class Objective:
+    """For a built model, for as long as `revision` is not stale. `others` are traced with it.
+
+    `flat` is all of the trained parameters, with the zeros that align them.
+    """
+
+    def __init__(self, model: Layer, loss: Loss, *others: Component) -> None:
+        self.model, self.loss = model, loss
+        self.dtype, self.device = model.dtype.name, model.device
+        self.store = model._place(self.device)
+        self.revision = Revision([*model.named_layers().values(), loss, *others])
+        self.trained = {name: x for name, x in model._tensors().items() if x.is_trained}
+        count = get_aligned_bytes([each.spec for each in self.trained.values()])
+        spec = TensorSpec(count // np.dtype(self.dtype).itemsize, self.dtype)
+        self.flat: Array = unwrap(self.store.buffer.view(spec))
+        self._checks: dict[str, Routine] = {}
+
+    def forward(
+        self, operation: str, state: State, batch: Sequence[Value], clock: Any = None
+    ) -> tuple[Value, Value, Pass]:
+        """The output and the target, with the checks on both. With a `clock` the model trains."""
+        x, y = batch[:2]
+        require_finite(operation, "x", x, x.node.dtype if self.model.keeps_dtype else self.dtype)
+        with Pass(self.dtype, state, clock).active() as run:
+            output = self.model._output(x)
+        output = convert(output, self.dtype)
+        return output, self.loss.target(operation, output, y), run
+
+    def total(
+        self, operation: str, state: State, batch: Sequence[Value], clock: Any = None
+    ) -> tuple[Value, Pass]:
+        """The sum over the batch of each sample's weighted mean loss, in float64."""
+        output, target, run = self.forward(operation, state, batch, clock)
+        values = self.loss.values(output, target)
+        if batch[2:]:
+            if not values.ndim:
+                raise ValueError(
+                    f"{operation}: cannot weight the samples, since the loss {self.loss.name} "
+                    "gives their mean; make it give a value for each"
+                )
+            values = values * batch[2].reshape(-1, *[1] * (values.ndim - 1))
+        summed = fold(SUM, values, range(values.ndim), "float64", keepdims=False)
+        return summed * (output.shape[0] / max(values.size, 1)), run
+
+    def slopes(self, operation: str, state: State, total: Value, factor: float) -> list[Value]:
+        """The gradient of `factor * total` in each trained parameter."""
+        seed = total.require_trace(operation).lift(factor, operation)
+        return gradients(operation, [total], [seed], [state[x] for x in self.trained.values()])
+
+    def _keep_checks(self, state: State, anchor: Value, *, of_data: bool) -> None:
+        """Keeps the checks that depend on the data alone, or else only the others."""
+        trace = anchor.require_trace("fit")
+        own = {value.node for key, value in state.items() if key != "batch"}
+        trace.checks = [x for x in trace.checks if own.isdisjoint(ancestors([x])) == of_data]
+
+    def checked(self, operation: str, columns: Sequence[Array]) -> list[Array]:
+        """The inputs and targets on the device, once they pass the checks that sweeps leave out."""
+
+        def build(state: State, *batch: Value) -> Any:
+            step = placeholder((), "int64")
+            self.total(operation, state, batch, (0, step))
+            self._keep_checks({**state, "step": step}, step, of_data=True)
+            return [], {}
+
+        if operation not in self._checks:
+            self._checks[operation] = Routine(operation, build, self.store.views)
+        placed = [storage.moved(each, self.device, operation) for each in columns[:2]]
+        self._checks[operation](*placed)
+        return [*placed, *columns[2:]]
+
+    def sweep(self, name: str, body: Callable[..., Any], state: Mapping[Any, Any]) -> Sweep:
+        """A sweep over data that has been `checked`, with the model's tensors in its state."""
+
+        def unchecked(state: State, batch: Sequence[Value], *entries: Value) -> Any:
+            result = body(state, batch, *entries)
+            self._keep_checks(state, batch[0], of_data=False)
+            return result
+
+        dtype = None if self.model.keeps_dtype else self.dtype
+        return Sweep(name, unchecked, {**self.store.views, **state}, dtype, self.device)
+
+    def rows(self, operation: str, columns: Sequence[Array], indices: Array | None = None) -> Rows:
+        """Those of `columns`, which are on the device but for the weights."""
+        indices = np.arange(columns[0].shape[0]) if indices is None else indices
+        weights = [self.weights(operation, each, indices) for each in columns[2:]]
+        return Rows([*columns[:2], *weights], indices)
+
+    def weights(self, operation: str, given: Array, indices: Any = ...) -> Array:
+        """On the device, and scaled to a mean of 1 among `indices`."""
+        if not (largest := given[indices].max()):
+            raise ValueError(f"{operation}: every sample_weight of the rows to use is zero")
+        scaled = np.zeros(given.shape, self.dtype)
+        scaled[indices] = (chosen := given[indices] / largest) / chosen.mean()
+        return storage.moved(scaled, self.device, operation)
+
+    @functools.cached_property
+    def _evaluation(self) -> Sweep:
+        return self.sweep("evaluate", lambda *given: (self.total("evaluate", *given)[0], {}), {})
+
+    def evaluator(self, rows: Rows) -> Callable[[], float]:
+        """What gives the mean loss of `rows`, outside training."""
+        run = self._evaluation.over(rows, piece_rows(self.model, rows.columns[0]))
+        return lambda: run() / rows.count
+
+    def is_finite(self) -> bool:
+        return math.isfinite(float(read(Ops.sum_reduce(self.flat))))
+
+    def standardize(self, operation: str, rows: Rows, stage: int) -> None:
+        """Sets each `Standardize` that awaits data of this stage, in the order of the flow."""
+        layers = self.model.named_layers().values()
+        if waiting := [x for x in layers if isinstance(x, Standardize) and x.awaits(stage)]:
+            x = self.checked(operation, rows.columns)[0]
+            inputs = self.model._trace(TensorSpec(x.shape, x.dtype), False, []).inputs
+            for layer in (each for each in inputs if each in waiting):
+                moments = self._moments(layer, rows, inputs[layer].node.shape[-1])
+                layer.adopt(*moments, inputs[layer].node.dtype, stage)
+
+    def _moments(self, layer: Layer, rows: Rows, width: int) -> tuple[Array, Array]:
+        """The mean and variance of what reaches `layer`. A second sweep is about the first mean."""
+        sums = Store(dict.fromkeys(("centre", 1, 2), TensorSpec(width, "float64")), self.device)
+
+        def body(state: State, batch: Sequence[Value]) -> Any:
+            with Pass(self.dtype, state).active() as run:
+                self.model(batch[0])
+            x = convert(run.inputs[layer], "float64") - state["centre"]
+            axes, count = tuple(range(x.ndim - 1)), rows.count * math.prod(x.shape[1:-1])
+            return None, {n: state[n] + Ops.sum_reduce(x**n, axes) / float(count) for n in (1, 2)}
+
+        run = self.sweep("Standardize", body, sums.views).over(
+            rows, piece_rows(self.model, rows.columns[0])
+        )
+        run()
+        centre = read(sums.views[1]).copy()
+        sums.set_zero()
+        storage.copy_bytes(unwrap(sums.views["centre"]), centre)
+        run()
+        shift, square = (read(sums.views[n]) for n in (1, 2))
+        with np.errstate(all="ignore"):
+            return centre + shift, square - shift**2

@@ -1,0 +1,147 @@
+"""What a model file holds of a model and of its trainer."""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from tensorkit.core.arrays import Array
+from tensorkit.core.shape import integer
+from tensorkit.core.spec import TensorSpec
+from tensorkit.graph.trace import Trace
+from tensorkit.nn.component import Component
+from tensorkit.nn.description import Decoder, Encoder, UnknownNameError
+from tensorkit.nn.files import read_file, write_file
+from tensorkit.nn.layer import Layer
+from tensorkit.nn.layers import ACTIVATIONS
+from tensorkit.nn.objective import Objective
+from tensorkit.nn.parameter import Store, read, write
+from tensorkit.nn.passes import Pass
+from tensorkit.nn.trainer import Trainer
+
+__all__ = ["load", "load_trainer", "save"]
+
+_Loaded = TypeVar("_Loaded")
+
+
+@functools.cache
+def _built_in() -> dict[str, Any]:
+    import tensorkit.nn as nn
+
+    public = {name: getattr(nn, name) for name in nn.__all__}
+    classes = {n: x for n, x in public.items() if isinstance(x, type) and issubclass(x, Component)}
+    return classes | ACTIVATIONS
+
+
+def save(path: str | os.PathLike[str], model: Layer, trainer: Trainer | None = None) -> None:
+    model._require_built("save")
+    tensors = {name: read(each.view) for name, each in model._tensors().items()}
+    encode = Encoder(_built_in(), tensors)
+    layers = model.named_layers().items()
+    content = {
+        "model": encode(model),
+        "dtype": model.dtype.name,
+        "inputs": {n: [x._input.shape, x._input.dtype_name] for n, x in layers if x._input},
+    }
+    if trainer is not None:
+        content["trainer"] = {
+            "loss": encode(trainer.loss),
+            "optimizer": encode(trainer.optimizer),
+            **dataclasses.asdict(trainer._clock),
+        }
+        memory = trainer._memory.views if trainer._memory else {}
+        tensors.update({f"optimizer/{name}": read(view) for name, view in memory.items()})
+    write_file(path, content, tensors)
+
+
+def load(path: str | os.PathLike[str], *, custom: Iterable[Any] = ()) -> Layer:
+    """The model in a file that a model or a trainer saved, on the CPU.
+
+    Nothing in the file is run or imported, so `custom` must list your own layer classes and
+    functions. It may also be a dict, from the names that they had when they were saved.
+    """
+    return _load(path, custom, _model)
+
+
+def load_trainer(path: str | os.PathLike[str], custom: Iterable[Any]) -> Trainer:
+    return _load(path, custom, _trainer)
+
+
+def _load(
+    path: str | os.PathLike[str], custom: Iterable[Any], restore: Callable[..., _Loaded]
+) -> _Loaded:
+    if not isinstance(custom, Mapping):
+        custom = {getattr(each, "__name__", type(each).__name__): each for each in custom}
+    description, tensors = read_file(path)
+    try:
+        decode = Decoder(_built_in(), custom, tensors)
+        return contextvars.Context().run(restore, json.loads(description), tensors, decode)
+    except UnknownNameError as name:
+        raise ValueError(
+            f"load: {os.fspath(path)!r} uses {str(name)!r}, which is not a part of tensorkit; "
+            "list it in custom=[...]"
+        ) from None
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        RuntimeError,
+    ) as error:
+        reason = error if isinstance(error, ValueError) else repr(error)
+        raise ValueError(f"load: cannot use {os.fspath(path)!r}: {reason}") from error
+
+
+def _require_same(what: str, needed: Mapping[str, TensorSpec], found: Mapping[str, Array]) -> None:
+    for name in sorted({*needed, *found}):
+        held = TensorSpec(found[name].shape, found[name].dtype) if name in found else None
+        if needed.get(name) != held:
+            raise ValueError(f"for {name!r} the {what} needs {needed.get(name)}, but it has {held}")
+
+
+def _model(content: Any, tensors: Mapping[str, Array], decode: Decoder) -> Layer:
+    model = decode(content["model"])
+    if not isinstance(model, Layer) or content["dtype"] not in ("float32", "float64"):
+        raise ValueError("it does not describe a model")
+    inputs = {name: TensorSpec(*spec) for name, spec in content["inputs"].items()}
+    with Trace().active(), Pass(content["dtype"], {}, built=[]).active() as run:
+        # Setting a layer up may make further ones.
+        while waiting := [
+            (layer, inputs.pop(name))
+            for name, layer in model.named_layers().items()
+            if name in inputs
+        ]:
+            for layer, spec in waiting:
+                layer._set_up(run, spec)
+    model._require_built("load")
+    parameters = model._tensors()
+    own = {
+        name: x for name, x in tensors.items() if not name.startswith(("optimizer/", "argument/"))
+    }
+    _require_same("model", {name: each.spec for name, each in parameters.items()}, own)
+    for name, each in parameters.items():
+        each.initial = own[name]
+    return model.to("cpu")
+
+
+def _trainer(content: Any, tensors: Mapping[str, Array], decode: Decoder) -> Trainer:
+    if "trainer" not in content:
+        raise ValueError("it holds a model and no trainer; read it with nn.load")
+    model, saved = _model(content, tensors, decode), content["trainer"]
+    trainer = Trainer(model, decode(saved["loss"]), decode(saved["optimizer"]), seed=saved["seed"])
+    for name in ("steps", "epochs"):
+        setattr(trainer._clock, name, integer(saved[name], "load", name, minimum=0))
+    prefix = "optimizer/"
+    if held := {n.removeprefix(prefix): x for n, x in tensors.items() if n.startswith(prefix)}:
+        specs = trainer.optimizer.memory(Objective(model, trainer._loss))
+        _require_same("optimizer", specs, held)
+        trainer._memory = Store(specs, "cpu")
+        for name, view in trainer._memory.views.items():
+            write(view, held[name])
+    return trainer

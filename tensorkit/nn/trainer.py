@@ -1,0 +1,276 @@
+"""`Trainer`: a model, a loss and an optimizer, with how far their training has come."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from tensorkit.core import storage
+from tensorkit.core.arrays import Array
+from tensorkit.core.errors import DTypeError
+from tensorkit.core.shape import integer
+from tensorkit.nn.batches import Rows
+from tensorkit.nn.component import real
+from tensorkit.nn.data import as_samples, split
+from tensorkit.nn.first_order import Adam, Descent
+from tensorkit.nn.history import History
+from tensorkit.nn.layer import Layer
+from tensorkit.nn.losses import as_loss
+from tensorkit.nn.normalization import Standardize
+from tensorkit.nn.objective import Objective
+from tensorkit.nn.optimizer import Clock, Epoch, Method, Optimizer, Stop
+from tensorkit.nn.parameter import Store
+from tensorkit.nn.progress import Progress, progress_bar
+
+__all__ = ["Trainer"]
+
+
+class Trainer:
+    """Trains `model` in place. `seed` fixes the initial weights, the shuffling and the dropout.
+
+    >>> from tensorkit import nn
+    >>> x = np.linspace(-1, 1, 64)[:, None]
+    >>> trainer = nn.Trainer(nn.Dense(1), "mse", nn.SGD(0.5), seed=0)
+    >>> trainer.fit(x, 3 * x + 1, epochs=30).loss[-1] < 1e-6
+    True
+    """
+
+    def __init__(
+        self,
+        model: Layer,
+        loss: Any = "mse",
+        optimizer: Optimizer | None = None,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        if not isinstance(model, Layer):
+            raise DTypeError(f"Trainer: the model must be a layer, not {model!r}")
+        seed = None if seed is None else integer(seed, "Trainer", "the seed", minimum=0)
+        if seed is not None and seed >= 2**63:
+            raise ValueError(f"Trainer: the seed must be below 2**63, not {seed}")
+        self._model, self._lock = model, threading.RLock()
+        self._clock = Clock(int.from_bytes(os.urandom(7)) if seed is None else seed)
+        self._programs: tuple[Objective, Method] | None = None
+        self._memory: Store | None = None
+        self.loss, self.optimizer = loss, Adam() if optimizer is None else optimizer
+        # That of the last `fit`, even if it was interrupted.
+        self.history: History | None = None
+        model._seed = self._clock.seed
+
+    @property
+    def model(self) -> Layer:
+        return self._model
+
+    @property
+    def loss(self) -> Any:
+        return self._given_loss
+
+    @loss.setter
+    def loss(self, loss: Any) -> None:
+        self._loss, self._given_loss, self._programs = as_loss(loss), loss, None
+
+    @property
+    def optimizer(self) -> Any:
+        """Assigning another one starts it with no memory of the steps so far."""
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise DTypeError(f"Trainer: expected an optimizer such as nn.Adam(), not {optimizer!r}")
+        self._optimizer, self._programs, self._memory = optimizer, None, None
+
+    @property
+    def steps(self) -> int:
+        """The number of updates so far."""
+        return self._clock.steps
+
+    @property
+    def epochs(self) -> int:
+        """The number of epochs so far."""
+        return self._clock.epochs
+
+    def _prepared(self, x: Array) -> tuple[Objective, Method]:
+        if self._programs is None or self._programs[0].revision.is_stale():
+            self._model.build(x, seed=self._clock.seed)
+            objective = Objective(self._model, self._loss, self._optimizer)
+            if not objective.trained:
+                raise ValueError(f"Trainer: {self._model!r} has no parameter to train")
+            specs, memory = self._optimizer.memory(objective), self._memory
+            device = "cpu" if self._optimizer.is_on_host else objective.device
+            if memory is None or specs != {name: x.spec for name, x in memory.views.items()}:
+                memory = Store(specs, device)
+            self._memory = memory if memory.device == device else memory.copy(device)
+            self._programs = objective, self._optimizer.method(objective, self._memory, self._clock)
+        return self._programs
+
+    def step(self, x: Any, y: Any, sample_weight: Any = None) -> float:
+        """One update on this batch. Gives its loss before the update.
+
+        If that or its gradient is not finite, it raises `ValueError` and changes nothing.
+        """
+        with self._lock:
+            programs = self._programs
+            if programs is None or programs[0].revision.is_stale():
+                programs = self._prepared(as_samples("step", x, y)[0])
+            return programs[1].step(x, y, sample_weight)
+
+    def evaluate(self, x: Any, y: Any, sample_weight: Any = None) -> float:
+        """The mean loss on this data, outside training."""
+        columns = as_samples("evaluate", x, y, sample_weight)
+        with self._lock:
+            objective = self._prepared(columns[0])[0]
+            rows = objective.rows("evaluate", objective.checked("evaluate", columns))
+            return objective.evaluator(rows)()
+
+    def explain(self, x: Any, y: Any, *, batch_size: int = 32) -> str:
+        """The kernels and the memory plan of one step of `fit` with SGD or Adam."""
+        columns = as_samples("explain", x, y)
+        with self._lock:
+            objective, method = self._prepared(columns[0])
+            if not isinstance(method, Descent):
+                raise ValueError(f"explain: an iteration of {self._optimizer!r} is not one program")
+            rows = objective.rows("explain", objective.checked("explain", columns))
+            size = min(integer(batch_size, "explain", "batch_size", minimum=1), rows.count)
+            table = storage.allocate([-(-rows.count // size)], "float64", objective.device)
+            return method.sweep.variant(rows, size, size, table).plan.explain()
+
+    def fit(
+        self,
+        x: Any,
+        y: Any,
+        *,
+        epochs: int = 100,
+        batch_size: int | None = 32,
+        shuffle: bool = True,
+        validation: Any = None,
+        patience: int | None = None,
+        sample_weight: Any = None,
+        progress: bool = True,
+    ) -> History:
+        """Trains for `epochs` more epochs. A `batch_size` of `None` is the full batch.
+
+        `validation` is `(x, y)`, `(x, y, sample_weight)`, or the share of the rows to set aside.
+        With `patience` it stops after that many epochs without a better validation loss, or
+        training loss if there is none, and in any case ends with the best weights.
+        """
+        epochs = integer(epochs, "fit", "epochs", minimum=0)
+        if patience is not None:
+            patience = integer(patience, "fit", "patience", minimum=1)
+        columns = as_samples("fit", x, y, sample_weight)
+        size = len(columns[0]) if batch_size is None else batch_size
+        size = integer(size, "fit", "batch_size", minimum=1)
+        with self._lock:
+            objective, method = self._prepared(columns[0])
+            rows, held = self._divided(objective, columns, validation)
+            epoch = method.epochs(rows, size, bool(shuffle))
+            objective.standardize("fit", rows, Standardize.FROM_FIT)
+            self.history = history = History()
+            with progress_bar(epochs, progress) as bar:
+                validate = objective.evaluator(held) if held else None
+                history.reason = self._run(objective, epoch, validate, epochs, patience, bar)
+        if history.reason == "diverged":
+            warnings.warn(
+                f"fit: training diverged in epoch {history.epochs + 1}, which was undone; "
+                "scale the data, lower the learning rate or set clip_norm",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return history
+
+    def _divided(
+        self, objective: Objective, columns: tuple[Array, ...], validation: Any
+    ) -> tuple[Rows, Rows | None]:
+        """The rows to train on, and those to validate on."""
+        checked = objective.checked("fit", columns)
+        if validation is None:
+            return objective.rows("fit", checked), None
+        if isinstance(validation, numbers.Real):
+            share = real(validation, "fit", "a share for validation", "(0, 1)")
+            random = np.random.default_rng([self._clock.seed, 2])
+            first, second = split(columns[1], share, self._loss.has_classes, random)
+            return objective.rows("fit", checked, first), objective.rows("fit", checked, second)
+        if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
+            raise ValueError(
+                "fit: validation must be (x, y), (x, y, sample_weight) or a share of the rows, "
+                f"not a {type(validation).__name__} of another form"
+            )
+        operation = "fit, in the validation data"
+        held = objective.checked(operation, as_samples(operation, *validation))
+        return objective.rows("fit", checked), objective.rows(operation, held)
+
+    def _run(
+        self,
+        objective: Objective,
+        epoch: Epoch,
+        validate: Callable[[], float] | None,
+        epochs: int,
+        patience: int | None,
+        bar: Progress | None,
+    ) -> str:
+        """Gives the reason for stopping. An epoch that does not finish well is undone."""
+        history, clock, weights = self.history, self._clock, objective.store
+        assert history is not None and self._memory is not None
+        pairs = [(store, store.copy()) for store in (weights, self._memory)]
+        best, lowest = weights.copy() if patience else weights, math.inf
+        try:
+            for number in range(epochs):
+                steps = clock.steps
+                try:
+                    losses = [epoch(bar.advance if bar else None)]
+                    losses += [validate()] if validate else []
+                    if not (math.isfinite(sum(losses)) and objective.is_finite()):
+                        raise Stop("diverged")
+                except BaseException:
+                    clock.steps = steps
+                    for store, saved in pairs:
+                        store.copy_from(saved)
+                    raise
+                for store, saved in pairs:
+                    saved.copy_from(store)
+                clock.epochs += 1
+                history.loss.append(losses[0])
+                history.validation_loss += losses[1:]
+                if bar:
+                    bar.finish_epoch(history)
+                if patience and losses[-1] < lowest:
+                    history.best_epoch, lowest = number, losses[-1]
+                    best.copy_from(weights)
+                elif patience and number - (history.best_epoch or 0) >= patience:
+                    return "patience"
+        except Stop as stop:
+            return str(stop)
+        finally:
+            if patience:
+                weights.copy_from(best)
+        return "epochs"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model and all that is needed to go on training it. See `load`."""
+        from tensorkit.nn.saving import save
+
+        with self._lock:
+            save(path, self._model, self)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], *, custom: Iterable[Any] = ()) -> Trainer:
+        """The trainer that `save` wrote, on the CPU. `custom` is as for `nn.load`."""
+        from tensorkit.nn.saving import load_trainer
+
+        return load_trainer(path, custom)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_programs": None, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+    def __repr__(self) -> str:
+        return f"Trainer({self._model!r}, {self._loss.name!r}, {self._optimizer!r})"
