@@ -37,7 +37,10 @@ class Case:
 
     `target` is the least ratio of the fastest peer's time to ours. Reaching `copy_share` of the
     speed of a copy meets it too, unless the case `needs_both`. `tolerance` is in units of the
-    result's machine epsilon.
+    result's machine epsilon. A call's time is divided by its `steps`, and `flops` are those of one.
+
+    A case that is not a call to time has its own `measure`, which takes a contestant and an effort
+    and gives figures in `unit`. Its entries only say who takes part.
     """
 
     group: str
@@ -45,7 +48,7 @@ class Case:
     detail: str
     inputs: Callable[[np.random.Generator], list[np.ndarray]]
     reference: Callable[..., Any]
-    entries: Mapping[str, Entry]
+    entries: Mapping[str, Entry | None]
     bytes_moved: int
     flops: int = 0
     dtype: str = "float32"
@@ -55,6 +58,9 @@ class Case:
     tolerance: float = 32
     out_padding: int = 0
     is_quick: bool = False
+    steps: int = 1
+    unit: str = "seconds"
+    measure: Callable[..., dict[str, list[float]]] | None = None
 
     @property
     def name(self) -> str:

@@ -48,6 +48,8 @@ CONTESTANTS = {
     "torch.compile": Contestant("torch"),
     "JAX": Contestant("jax"),
     "numexpr": Contestant("numexpr"),
+    "SciPy": Contestant("scipy"),
+    "ONNX Runtime": Contestant("onnxruntime"),
     # It takes its thread count with each call, so its entries offer both.
     "pySigLib": Contestant("pysiglib", has_threads_to_choose=False),
 }
@@ -55,6 +57,8 @@ GPU_CONTESTANTS = {
     OURS: CONTESTANTS[OURS],
     "CuPy": Contestant("cupy", has_threads_to_choose=False),
     "PyTorch": Contestant("torch", has_threads_to_choose=False),
+    "torch.compile": Contestant("torch", has_threads_to_choose=False),
+    "JAX": Contestant("jax", has_threads_to_choose=False),
 }
 
 
@@ -64,10 +68,11 @@ def core_count() -> int:
     return os.cpu_count() or 1
 
 
-def environment(threads: int | None) -> dict[str, str]:
+def environment(device: str, threads: int | None) -> dict[str, str]:
     """The variables of a contestant's process."""
     variables = {name: value for name, value in os.environ.items() if name not in _UNSET}
-    variables |= {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
+    variables |= {"JAX_PLATFORMS": device, "JAX_ENABLE_X64": "1"}
+    variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if threads is not None:
         variables |= dict.fromkeys(_THREAD_VARIABLES, str(threads))
     if threads == 1:

@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks import gpu, rows
 from benchmarks.case import OURS, Case
 from benchmarks.contestants import CONTESTANTS, GPU_CONTESTANTS, Contestant, core_count
+from benchmarks.gpu.case import GpuCase
 from benchmarks.gpu.libraries import LIBRARIES
 from benchmarks.gpu.measure import copy_rate, measure_on_gpu
 from benchmarks.measure import Effort, measure
@@ -54,16 +55,28 @@ def _start_cpu(contestant: str, effort: Effort) -> Turn:
     copies, rates = functools.cache(copy_seconds), functools.cache(fma_rate)
 
     def limits(case: Case) -> dict[str, list[float]]:
-        seconds = copies(case.bytes_moved, effort)
-        return {"copy_seconds": [seconds], "fma_rate": [rates(case.dtype, effort)]}
+        seconds = [copies(case.bytes_moved, effort)] if case.bytes_moved else []
+        return {"copy_seconds": seconds, "fma_rate": [rates(case.dtype, effort)]}
 
     return limits, lambda: None
 
 
 def _start_gpu(contestant: str, effort: Effort) -> Turn:
+    if contestant == "JAX":
+        import jax
+
+        # This raises without a GPU. JAX has only the rows of models, whose calls wait for it.
+        jax.devices()
+        return _start_cpu(contestant, effort)
     library = LIBRARIES[OURS if contestant == LIMITS else contestant]()
+
+    def times(case: Case) -> dict[str, list[float]]:
+        if isinstance(case, GpuCase):
+            return measure_on_gpu(case, contestant, library, effort)
+        return measure(case, contestant, effort)
+
     if contestant != LIMITS:
-        return lambda case: measure_on_gpu(case, contestant, library, effort), library.wait
+        return times, library.wait
     rate = functools.cache(lambda: copy_rate(library, effort))
 
     def limits(case: Case) -> dict[str, list[float]]:
@@ -116,7 +129,8 @@ _CPU = Device(
         "Times are medians. The ratio is the fastest peer's time over ours, and [n] is a peer's\n"
         "thread count. The limit is the time that all cores need to copy the bytes that the case\n"
         "moves, or to do its arithmetic at the FMA rate, whichever is longer. Work that mostly\n"
-        "reads can beat a copy, half of whose bytes are written."
+        "reads can beat a copy, half of whose bytes are written. On a row of peak memory the\n"
+        "ratio is the leanest peer's memory over ours."
     ),
 )
 _CUDA = Device(

@@ -12,7 +12,15 @@ import numpy as np
 
 from benchmarks.case import Entry, Run
 
-__all__ = ["bind", "jax_entry", "numpy_entry", "tensorkit_entry", "torch_entry", "torch_tensors"]
+__all__ = [
+    "bind",
+    "dispatch_in_place",
+    "jax_entry",
+    "numpy_entry",
+    "tensorkit_entry",
+    "torch_entry",
+    "torch_tensors",
+]
 
 Choose = Callable[[Any], Callable[..., Any]]
 
@@ -67,14 +75,18 @@ def torch_entry(choose: Choose) -> Entry:
     return entry
 
 
+def dispatch_in_place(jax: Any) -> None:
+    """Handing a call to another thread only delays a result that is awaited at once."""
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
 def jax_entry(choose: Choose) -> Entry:
     """Under `jit`, on inputs that JAX holds: with a new result, and with the last one donated."""
 
     def entry(*inputs: np.ndarray, out: np.ndarray) -> Iterator[Run]:
         import jax
 
-        # Handing a call to another thread only delays a result that is awaited at once.
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        dispatch_in_place(jax)
         function = choose(jax)
         arrays = [jax.numpy.array(each) for each in inputs]
         plain = jax.jit(function)

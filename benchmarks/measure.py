@@ -64,6 +64,8 @@ def compare(name: str, result: Any, expected: np.ndarray, dtype: Any, tolerance:
 
 def measure(case: Case, contestant: str, effort: Effort) -> dict[str, list[float]]:
     """The batch times of each of a contestant's variants. All get the same random data."""
+    if case.measure:
+        return case.measure(contestant, effort)
     inputs = case.inputs(np.random.default_rng(zlib.crc32(case.name.encode())))
     expected = np.asarray(case.reference(*(each.astype(np.float64) for each in inputs)))
     is_float = expected.dtype.kind == "f"
@@ -78,5 +80,5 @@ def measure(case: Case, contestant: str, effort: Effort) -> dict[str, list[float
         result = returned if run.result is None else run.result
         compare(name, result, expected, out.dtype, case.tolerance)
         del returned, result
-        times[run.variant] = time_call(run.call, effort)
+        times[run.variant] = [seconds / case.steps for seconds in time_call(run.call, effort)]
     return times

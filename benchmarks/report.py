@@ -21,6 +21,10 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.2f} s"
 
 
+def _size(count: float) -> str:
+    return f"{count / 1e6:.0f} MB"
+
+
 def _result(outcome: Outcome) -> str:
     case, parts = outcome.case, []
     if case.target is not None:
@@ -38,8 +42,9 @@ def _result(outcome: Outcome) -> str:
 
 def _cells(outcome: Outcome, all_peers: bool) -> list[str]:
     case, peers, limit = outcome.case, outcome.peers, outcome.limit
-    ours = _duration(outcome.ours) if outcome.ours else ""
-    fastest = [peers[0][0], _duration(peers[0][1])] if peers else ["", ""]
+    show = _size if case.unit == "bytes" else _duration
+    ours = show(outcome.ours) if outcome.ours else ""
+    fastest = [peers[0][0], show(peers[0][1])] if peers else ["", ""]
     ratio = f"{outcome.ratio:.2f}x" if outcome.ratio else ""
     target = "" if case.target is None else f"{case.target:g}x"
     if case.copy_share is not None:
@@ -47,7 +52,7 @@ def _cells(outcome: Outcome, all_peers: bool) -> list[str]:
     cells = [f"{case.group}: {case.work}", case.detail, ours, *fastest, ratio, target]
     cells += [_result(outcome), f"{_duration(limit[0])} {limit[1]}" if limit else ""]
     if all_peers:
-        cells.append("; ".join(f"{label} {_duration(time)}" for label, time in peers[1:]))
+        cells.append("; ".join(f"{label} {show(time)}" for label, time in peers[1:]))
     return cells
 
 
@@ -88,10 +93,11 @@ def as_markdown(
 
 
 def as_json(device: Device, outcomes: list[Outcome], settings: dict[str, Any]) -> dict[str, Any]:
-    """All times are in seconds."""
+    """All times are in seconds. The `unit` of a case says if its figures are bytes instead."""
     cases = [
         {
             "name": outcome.case.name,
+            "unit": outcome.case.unit,
             "ours": outcome.ours,
             "peers": dict(outcome.peers),
             "missing": outcome.missing,

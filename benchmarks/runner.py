@@ -87,7 +87,7 @@ class Outcome:
     def limit(self) -> tuple[float, str] | None:
         """The least time that the machine allows, and what sets it."""
         limits = [(self.copy_seconds, "copy")] if self.copy_seconds else []
-        if self.fma_rate:
+        if self.fma_rate and self.case.flops:
             limits.append((self.case.flops / self.fma_rate, "FMA"))
         return max(limits, default=None)
 
@@ -165,7 +165,7 @@ def _take_turn(job: dict[str, Any], threads: int | None) -> list[dict[str, Any]]
         process = subprocess.run(
             [*_WORKER, folder],
             cwd=_ROOT,
-            env=environment(threads),
+            env=environment(job["device"], threads),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -88,4 +88,9 @@ class _PyTorch:
         return bool(x.isfinite().all())
 
 
-LIBRARIES: dict[str, type[Library]] = {OURS: _Tensorkit, "CuPy": _CuPy, "PyTorch": _PyTorch}
+LIBRARIES: dict[str, type[Library]] = {
+    OURS: _Tensorkit,
+    "CuPy": _CuPy,
+    "PyTorch": _PyTorch,
+    "torch.compile": _PyTorch,
+}

@@ -3,11 +3,33 @@
 from __future__ import annotations
 
 from benchmarks.case import Case, Sizes
-from benchmarks.rows import checked, eager, fused, memory, other, paths, transcendental
+from benchmarks.rows import (
+    checked,
+    eager,
+    fused,
+    memory,
+    other,
+    paths,
+    second_order,
+    startup,
+    training,
+    transcendental,
+)
 
 __all__ = ["all_cases"]
 
-_GROUPS = (eager, transcendental, fused, checked, paths, memory, other)
+_GROUPS = (
+    eager,
+    transcendental,
+    fused,
+    checked,
+    paths,
+    memory,
+    training,
+    second_order,
+    startup,
+    other,
+)
 
 
 def all_cases(seed: int | None) -> list[Case]:
