@@ -1,11 +1,19 @@
 import pytest
 
 import tensorkit as tk
+from tensorkit.graph import product
 
 
 @pytest.fixture(autouse=True)
 def _needs_cuda(cuda):
     """Every test here runs on the stand-in or on a GPU."""
+
+
+@pytest.fixture
+def all_in_cublas(monkeypatch):
+    """Even the smallest product counts as large."""
+    monkeypatch.setattr(product, "LARGEST_FUSED_ON_GPU", 0)
+    monkeypatch.setattr(tk.matmul, "_entries", {})
 
 
 @pytest.fixture

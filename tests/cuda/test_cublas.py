@@ -9,6 +9,7 @@ from tensorkit.graph.function import Function
 from tensorkit.testing import assert_close
 from tests.standin.cublas import enumeration, load_real_library, prototype
 
+pytestmark = pytest.mark.usefixtures("all_in_cublas")
 RANDOM = np.random.default_rng(0)
 
 

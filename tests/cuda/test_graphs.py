@@ -97,7 +97,7 @@ def test_what_a_capture_makes_is_initialised_at_once(backend, gpu):
     assert made.tolist() == [5, 5]
 
 
-def test_each_product_keeps_the_precision_of_its_call(backend, gpu, monkeypatch):
+def test_each_product_keeps_the_precision_of_its_call(all_in_cublas, backend, gpu, monkeypatch):
     x = gpu(np.random.default_rng(0).normal(size=(256, 256)).astype(np.float32))
     with backend.capture() as graph:
         exact = x @ x
