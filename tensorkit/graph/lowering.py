@@ -22,7 +22,7 @@ from tensorkit.graph.node import (
     View,
     ancestors,
 )
-from tensorkit.graph.product import product
+from tensorkit.graph.product import new_factor, product
 from tensorkit.graph.recipe import bind
 from tensorkit.graph.reduction import reduction
 from tensorkit.kernels.kernel import Launch
@@ -64,6 +64,7 @@ class Lowering:
             self._places[result] = output
         finals = list(self._places)
         self._steps = fuse(finals, checks)
+        self._factors = {_base(each) for step in self._steps for each in _factors(step)}
         for position in {each.argument for each in overlaps if not self._is_safe(each, finals)}:
             source = self._arguments[position]
             self._arguments[position] = self._copied(source, source)
@@ -126,7 +127,7 @@ class Lowering:
             window = node.window(source) or node.window(self._copied(source, source))
             assert window is not None
             return window
-        return Operand.temporary(node.shape, node.dtype)
+        return (new_factor if node in self._factors else Operand.temporary)(node.shape, node.dtype)
 
     def _group(self, group: Group, written: set[Node]) -> list[Launch]:
         if 0 in (group.kept_shape if group.axes else group.domain):

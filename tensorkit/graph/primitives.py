@@ -26,6 +26,7 @@ __all__ = [
     "positions",
     "refuse_where",
     "spread",
+    "stored",
     "swapped",
 ]
 
@@ -81,6 +82,11 @@ def spread(reduced: Value, shape: Sequence[int], axes: Sequence[int]) -> Value:
         return reduced
     kept: Value = reduced.reshape([1 if axis in axes else n for axis, n in enumerate(shape)])
     return kept
+
+
+def stored(x: Value) -> Value:
+    """`x`, computed once into memory rather than inside each kernel that uses it."""
+    return windowed(x, lambda operand: operand)
 
 
 def swapped(x: Value) -> Value:

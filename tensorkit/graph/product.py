@@ -12,9 +12,10 @@ from typing import Any
 
 from tensorkit.core.alignment import align_up
 from tensorkit.core.dtypes import ITEMSIZE, computing_dtype
-from tensorkit.functional.basic import at_least, at_most, mul_add, quotient
+from tensorkit.functional.basic import at_least, at_most, mul_add
 from tensorkit.functional.expression import Expr, convert, select
 from tensorkit.graph.elementwise import copy, elementwise, pieces, store_results
+from tensorkit.graph.fusion import CHEAP
 from tensorkit.graph.recipe import Bound, Evaluator, Instruction, Recipe, loader_at
 from tensorkit.kernels.cells import cells
 from tensorkit.kernels.kernel import Launch, kernel
@@ -22,14 +23,17 @@ from tensorkit.kernels.language import Builder, Tensor, Variable
 from tensorkit.kernels.operand import Operand, merge_axes
 from tensorkit.kernels.target import scheduled_device
 
-__all__ = ["product"]
+__all__ = ["new_factor", "plain_product", "product"]
 
 # The most terms that are summed in registers before they join the total.
 _DEPTH = 512
 _MOST_TASK_ROWS = 256
 # In bytes. No target has a wider vector.
 _VECTOR = 64
-_TILE = 8, 2
+# In bytes. Rows that lie a multiple of this apart compete for a few sets of each cache.
+_ALIASING = 2048
+# In multiplications. A smaller product is over before a second thread could join it.
+_SHARED_FROM = 1 << 16
 _GPU_LANES = 256
 # In multiplications. Up to here a product on a GPU is bound by latency, and fusing it gains most.
 LARGEST_FUSED_ON_GPU = 1 << 25
@@ -56,16 +60,11 @@ class _Job:
         count = len(self.sources)
         return replace(self, a=a, b=b, sources=rest[:count], results=rest[count:])
 
-    def depths(self) -> Iterator[tuple[Expr, Expr]]:
-        """A loop over even parts of the inner axis, of which there is at least one."""
+    def depths(self, step: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """A loop over parts of the inner axis, of which there is at least one."""
         extent = self.a.shape[-1]
-        count, first = at_least(pieces(extent, _DEPTH), 1), self.k.variable(0)
-        for part in self.k.range(count):
-            end = self.k.variable(extent)
-            with self.k.when(part + 1 < count):
-                end.value = first.value + quotient(extent - first.value, count - part)
-            yield first.value, end.value
-            first.value = end.value
+        for first in self.k.range(0, at_least(extent, 1), step):
+            yield first, at_most(first + step, extent)
 
     def new_tile(self, rows: int, columns: int) -> list[list[Variable]]:
         variable = self.k.variable
@@ -88,18 +87,20 @@ class _Job:
 
 
 @kernel
-def multiply_rows(k: Builder, piece: Expr, *operands: Any, recipe: Recipe) -> None:
+def multiply_rows(
+    k: Builder, piece: Expr, depth: Expr, *operands: Any, recipe: Recipe, unroll: int
+) -> None:
     """For a row or two, which read `b` too seldom to repay packing it."""
     whole = _Job(k, recipe, *operands)
     *batches, height, width = whole.results[0].shape
     tasks = k.tasks(
-        *batches, height, pieces(width, piece), lanes=k.target.lanes(whole.dtype), unroll=4
+        *batches, height, pieces(width, piece), lanes=k.target.lanes(whole.dtype), unroll=unroll
     )
     for *batch, row, part in tasks:
         job = whole.of_batch(batch)
         end = at_most((part + 1) * piece, width)
         totals = k.scratch(_MOST_TASK_ROWS, job.dtype).at(-part * piece)
-        for first, last in job.depths():
+        for first, last in job.depths(depth):
             for column in k.lanes(part * piece, end):
                 tile = job.new_tile(1, 1)
                 for inner in k.range(first, last):
@@ -146,28 +147,29 @@ def _pack_transposed(
 def multiply_panels(
     k: Builder,
     block: tuple[Expr, Expr],
+    depth: Expr,
     *operands: Any,
     recipe: Recipe,
-    tile: tuple[int, int],
+    vectors: int,
     is_swapped: bool,
 ) -> None:
-    """A task takes a `block` of the result, one panel of `b` at a time, with `tile` rows and
-    vectors of sums in registers. If it `is_swapped`, `b` comes with its last axes swapped."""
+    """A task takes a `block` of the result, one panel of `b` at a time, with rows of `vectors`
+    sums in registers. If it `is_swapped`, `b` comes with its last axes swapped."""
     whole = _Job(k, recipe, *operands)
     *batches, height, width = whole.results[0].shape
-    lanes, (rows, vectors) = k.target.lanes(whole.dtype), tile
-    rows = min(rows, (k.target.registers - 4) // vectors)
+    lanes, rows = k.target.lanes(whole.dtype), min(8, (k.target.registers - 4) // vectors)
     span = lanes * vectors
     tasks = k.tasks(*batches, pieces(width, block[1]), pieces(height, block[0]), lanes=lanes)
     for *batch, across, down in tasks:
         job = whole.of_batch(batch)
         b, extent = job.b.T if is_swapped else job.b, job.a.shape[-1]
         top, bottom = down * block[0], at_most((down + 1) * block[0], height)
-        packed = k.scratch((_DEPTH, span), job.dtype)
+        # A transposed square at the end of a short part starts before that part.
+        packed = k.scratch((lanes + _DEPTH, span), job.dtype).at(lanes)
         totals = k.scratch((_MOST_TASK_ROWS + rows, span), job.dtype)
         for left in k.range(across * block[1], at_most((across + 1) * block[1], width), span):
             count = at_most(width - left, span)
-            for first, last in job.depths():
+            for first, last in job.depths(depth):
                 panel = packed.at(-first)
                 pack = _pack_transposed if is_swapped else _pack
                 pack(k, b.at(0, left), panel, (first, last), count)
@@ -256,33 +258,67 @@ def _swapped(x: Operand) -> Operand:
     return x.permute([*range(x.ndim - 2), -1, -2])
 
 
+def _unfused(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
+    """The product alone, into a temporary, and then the work that follows it."""
+    first, *others = bound.recipe.instructions
+    plain = Operand.temporary(shape := bound.results[0].shape, first.dtype)
+    yield from plain_product(a, b, plain)
+    loaded = Instruction("source", len(bound.sources), first.dtype)
+    recipe = bound.recipe._replace(instructions=(loaded, *others))
+    yield elementwise(replace(bound, recipe=recipe, sources=[*bound.sources, plain]), shape)
+
+
+def _wastes_lanes(bound: Bound, lanes: int) -> bool:
+    """Whether dear work follows a narrow product, and would fill its vectors if it ran apart."""
+    cost = sum(map(bound.recipe.cost, range(len(bound.recipe.instructions))))
+    if bound.results[0].shape[-1] > lanes * 3 // 4 or cost <= CHEAP:
+        return False
+    return merge_axes([*bound.results, *bound.sources], [range(bound.results[0].ndim)])[0].ndim == 1
+
+
 def _on_cpu(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
     recipe, rest = bound.recipe, (bound.sources, bound.results, bound.numbers)
     *batch, height, width = bound.results[0].shape
     extent, lanes = a.shape[-1], _VECTOR // max(4, ITEMSIZE[recipe.instructions[0].dtype])
-    if height <= 2 and b.strides[-1] == 1:
-        yield multiply_rows(_MOST_TASK_ROWS, a, b, *rest, recipe=recipe)
+    if _wastes_lanes(bound, lanes):
+        yield from _unfused(a, b, bound)
         return
-    tile = (8, 1) if width <= lanes else _TILE
-    span = lanes * tile[1]
+    depth = -(-extent // -(-extent // _DEPTH)) if extent else 1
+    if height <= 2 and b.strides[-1] == 1:
+        unroll = 1 if width <= lanes else 4 if width <= 4 * lanes else 8
+        yield multiply_rows(_MOST_TASK_ROWS, depth, a, b, *rest, recipe=recipe, unroll=unroll)
+        return
+    needed = -(-width // lanes)
+    vectors = 1 if needed == 1 else 3 if needed % 6 == 3 else 2
+    span = lanes * vectors
     if _thrashes(a) and width > 2 * span:
-        pitch = align_up(extent, _VECTOR) + 16
-        even = Operand.temporary((*a.shape[:-1], pitch), a.dtype)[..., :extent]
-        yield copy(a, even)
+        yield copy(a, even := new_factor(a.shape, a.dtype))
         a = even
     # Threads share the columns first, so that each packs, and later updates, only its own.
     panels = -(-width // span)
-    down = max(-(-height // _MOST_TASK_ROWS), 1 if math.prod(batch) * panels > 1 else 2)
+    is_single = math.prod(batch) * panels == 1 and height * extent * span > _SHARED_FROM
+    down = max(-(-height // _MOST_TASK_ROWS), 1 + is_single)
     block = min(align_up(-(-height // down), 8), _MOST_TASK_ROWS), span * (1 + panels // 16)
     is_swapped = b.strides[-2] == 1 and b.strides[-1] != 1 and extent >= _VECTOR // 4
     b = _swapped(b) if is_swapped else b
-    yield multiply_panels(block, a, b, *rest, recipe=recipe, tile=tile, is_swapped=is_swapped)
+    yield multiply_panels(
+        block, depth, a, b, *rest, recipe=recipe, vectors=vectors, is_swapped=is_swapped
+    )
 
 
 def _thrashes(a: Operand) -> bool:
-    """Whether a walk along a row of `a` meets more pages, or fewer cache sets, than will do."""
+    """Whether a walk along a row of `a` meets too few cache sets."""
     step = abs(a.strides[-1]) * ITEMSIZE[a.dtype]
-    return step > _VECTOR and a.shape[-1] * step >= 1 << 20
+    return step % _ALIASING == 0 and a.shape[-1] * step >= 1 << 20
+
+
+def new_factor(shape: tuple[int, ...], dtype: str) -> Operand:
+    """A temporary that a product will read, with rows that spread over the sets of a cache."""
+    nbytes = math.prod(shape[-1:]) * ITEMSIZE[dtype]
+    if scheduled_device() != "cpu" or nbytes % _ALIASING or math.prod(shape[:-1]) < 64:
+        return Operand.temporary(shape, dtype)
+    pitch = shape[-1] + _VECTOR // ITEMSIZE[dtype]
+    return Operand.temporary((*shape[:-1], pitch), dtype)[..., : shape[-1]]
 
 
 def _on_gpu(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
@@ -291,13 +327,8 @@ def _on_gpu(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
     recipe, out = bound.recipe, bound.results[0]
     dtype = recipe.instructions[0].dtype
     if out.size * a.shape[-1] > LARGEST_FUSED_ON_GPU and suits_cublas(a, out.shape, dtype):
-        if recipe.results == (0,):
-            yield from cublas_product(a, b, out, copy)
-            return
-        yield from cublas_product(a, b, plain := Operand.temporary(out.shape, dtype), copy)
-        loaded = Instruction("source", len(bound.sources), dtype)
-        recipe = recipe._replace(instructions=(loaded, *recipe.instructions[1:]))
-        yield elementwise(replace(bound, recipe=recipe, sources=[*bound.sources, plain]), out.shape)
+        is_plain = recipe.results == (0,)
+        yield from cublas_product(a, b, out, copy) if is_plain else _unfused(a, b, bound)
         return
     yield multiply_slices(
         a, b, bound.sources, bound.results, bound.numbers, recipe=recipe, **_gpu_shape(a, out)
@@ -316,3 +347,8 @@ def product(bound: Bound, a: Operand, b: Operand) -> Iterator[Launch]:
     count = len(bound.results)
     bound = replace(bound, results=others[:count], sources=others[count:])
     return (_on_cpu if scheduled_device() == "cpu" else _on_gpu)(a, b, bound)
+
+
+def plain_product(a: Operand, b: Operand, out: Operand) -> Iterator[Launch]:
+    """The launches that set `out` to `a @ b`, which it does not overlap."""
+    return product(Bound(Recipe((Instruction("product", "", out.dtype),), (0,)), [], [out]), a, b)

@@ -30,6 +30,7 @@ _SHORTEST_PIECE = 1024
 _COLUMN_BLOCK = 1024
 _COLUMN_SCRATCH = 16384
 _BLOCK = 256
+_SHORT_ROW = 16
 # On a GPU each lane adds up at least this many, so that the partial results are few beside them.
 _LANE_RUN = 64
 _GPU_TASKS = 16384
@@ -63,6 +64,10 @@ class _Sweep:
             at_least(pieces(*pair), 1) for pair in zip(self.reduced, self.steps, strict=True)
         ]
         self.piece_count = math.prod(self.counts, start=as_index(1))
+
+    def last_pass(self) -> int:
+        depths = self.recipe.depths()
+        return max([len(self.passes) - 1, *(depths[slot] for slot in self.recipe.results)])
 
     def spans(self, piece: Sequence[Expr]) -> list[tuple[Expr, Expr]]:
         return [
@@ -143,27 +148,34 @@ class _Sweep:
         return self.k.target.lanes(*(t.dtype for t in moving if not t.strides[-1].is_constant(0)))
 
 
-def _worth_saving(k: Builder, s: _Sweep, last_pass: int) -> dict[int, Tensor]:
-    """A row of scratch for the costliest value of an early pass, as softmax's exponential."""
+def _worth_saving(s: _Sweep, gathers: bool = False) -> dict[int, str]:
+    """The costliest value of an early pass, as softmax's exponential, with its dtype."""
+    instructions, last_pass = s.recipe.instructions, s.last_pass()
     early = [slot for slot, depth in enumerate(s.recipe.depths()) if depth < last_pass]
-    slot = max(early, key=s.recipe.cost, default=None)
-    if slot is None or s.recipe.cost(slot) <= CHEAP or len(s.reduced) > 1 or k.target.is_gpu:
-        return {}
-    return {slot: k.scratch(LONGEST_CACHED_ROW, s.recipe.instructions[slot].dtype)}
+    slots = [x for x in sorted(early, key=s.recipe.cost)[-1:] if s.recipe.cost(x) > CHEAP]
+    if gathers:
+        sources = (x for x in early if instructions[x].kind == "source")
+        slots += [
+            x for x in sources if s.sources[instructions[x].detail].strides[-1].op != "constant"
+        ][:2]
+    return {slot: instructions[slot].dtype for slot in slots}
 
 
 @kernel
 def reduce_rows(k: Builder, *arguments: Any, recipe: Recipe, is_long: bool, gpu_lanes: int) -> None:
     """Lanes run along the last reduced axis. Operands have the kept axes, then the reduced ones."""
     s = _Sweep(k, recipe, *arguments)
-    depths = recipe.depths()
-    last_pass = max([len(s.passes) - 1, *(depths[slot] for slot in recipe.results)])
+    last_pass = s.last_pass()
     unroll = min(choose_unroll(k, recipe, s.numbers), 4 if is_long else 2)
     for task in k.tasks(*s.kept, *s.counts, lanes=gpu_lanes or s.lanes(), unroll=unroll):
         row, piece = task[: len(s.kept)], task[len(s.kept) :]
         *outer_spans, span = s.spans(piece)
         folded: dict[int, Expr] = {}
-        unsaved = _worth_saving(k, s, last_pass)
+        unsaved = {
+            slot: k.scratch(LONGEST_CACHED_ROW, dtype)
+            for slot, dtype in _worth_saving(s).items()
+            if len(s.reduced) == 1 and not k.target.is_gpu
+        }
         saved: dict[int, Tensor] = {}
         for number in range(last_pass + 1):
             slots = s.passes[number] if number < len(s.passes) else []
@@ -223,6 +235,42 @@ def reduce_columns(
     s.fold_partials(WARP * k.target.is_gpu)
 
 
+@kernel
+def reduce_short_rows(k: Builder, *arguments: Any, recipe: Recipe) -> None:
+    """Each lane takes a whole row, so none has to wait for another. Axes are as for columns."""
+    s = _Sweep(k, recipe, *arguments)
+    last_pass, count = s.last_pass(), s.kept[-1]
+    for *outer, part in k.tasks(
+        *s.kept[:-1],
+        pieces(count, _BLOCK),
+        lanes=k.target.lanes(recipe.instructions[s.passes[0][0]].dtype),
+    ):
+        first = part * _BLOCK
+        unsaved = {
+            slot: k.scratch((_SHORT_ROW, _BLOCK), dtype).at(0, -first)
+            for slot, dtype in _worth_saving(s, gathers=True).items()
+        }
+        saved: dict[int, Tensor] = {}
+        for row in k.lanes(first, at_most(first + _BLOCK, count)):
+            folded: dict[int, Expr] = {}
+            for number in range(last_pass + 1):
+                slots = s.passes[number] if number < len(s.passes) else []
+                totals = {slot: k.variable(s.neutral(slot)) for slot in slots}
+                once = s.finished(folded, (*outer, row))
+                for i in k.range(s.reduced[0]):
+                    known = once.values | {slot: tile[i, row] for slot, tile in saved.items()}
+                    loader = loader_at(s.sources, index := (*outer, i, row))
+                    evaluate = Evaluator(recipe, s.numbers, loader, once.load_kept, known)
+                    s.absorb_inputs(totals, evaluate)
+                    for slot in sorted(unsaved.keys() & evaluate.values.keys()):
+                        saved[slot] = unsaved.pop(slot)
+                        saved[slot][i, row] = evaluate.values[slot]
+                    if number == last_pass:
+                        store_results(k, recipe, evaluate, s.results, index)
+                folded |= {slot: total.value for slot, total in totals.items()}
+            s.store_kept(folded, (*outer, row))
+
+
 @dataclass(frozen=True)
 class _Cut:
     """A kernel with the arguments that tune it, and how many reduced elements a piece has."""
@@ -236,6 +284,13 @@ def _cut_for_cpu(
     group: Group, recipe: Recipe, kept: Sequence[int], reduced: Sequence[int], is_across: bool
 ) -> _Cut:
     budget = LONGEST_CACHED_ROW
+    if (
+        len(group.axes) < len(group.domain)
+        and len(reduced) == 1
+        and reduced[0] <= _SHORT_ROW
+        and not is_across
+    ):
+        return _Cut(reduce_short_rows, budget, is_across=True)
     if is_across:
         widest = min(_COLUMN_BLOCK, _COLUMN_SCRATCH // len(recipe.passes()[0]))
         block, depth = min(align_up(kept[-1] // 4 + 1, 64), widest), 8 if kept[-1] > 64 else 256

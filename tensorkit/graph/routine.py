@@ -28,9 +28,7 @@ class Variant:
         self.plan, self._repeat, self._fixed, self._updated = plan, plan.repeat, fixed, updated
         self.allocators = plan.allocators(NUMPY)[: len(plan.results) - len(updated)]
 
-    def __call__(
-        self, inputs: tuple[Any, ...], results: tuple[Array, ...] = (), times: int = 1
-    ) -> None:
+    def run(self, inputs: tuple[Any, ...], results: tuple[Array, ...] = (), times: int = 1) -> None:
         """Runs `times` times in one native call. `results` are C-ordered and overlap nothing."""
         if status := self._repeat(inputs + self._fixed, results + self._updated, times):
             raise self.plan.refusal(status, inputs + self._fixed)
@@ -67,7 +65,7 @@ class Routine:
 
     def __call__(self, *inputs: Any) -> tuple[Array, ...]:
         variant = self.variant(inputs)
-        variant(inputs, results := tuple([make() for make in variant.allocators]))
+        variant.run(inputs, results := tuple([make() for make in variant.allocators]))
         return results
 
     def _plan(self, inputs: tuple[Any, ...]) -> Variant:

@@ -97,6 +97,12 @@ def with_effects_last(block: st.Block) -> st.Block | None:
     return [*reads, *values, *effects]
 
 
+def _access_instructions(offset: Expr, lanes: int) -> int:
+    if not offset.varying:
+        return 1
+    return 2 * lanes if contiguous_start(offset) is None else _ACCESS_INSTRUCTIONS
+
+
 def task_instructions(phase: st.Phase) -> Expr:
     """About how many instructions the first task of `phase` runs, from the parameters alone."""
     starts = dict.fromkeys(phase.indices, _ZERO)
@@ -113,11 +119,12 @@ def task_instructions(phase: st.Phase) -> Expr:
     def of_block(block: st.Block, vectors: int) -> Expr:
         total, straight = constant(0, "float64"), 0
         for statement in block:
-            straight += operation_count(expressions(statement), counted)
-            if isinstance(statement, st.Load | st.Store):
-                affine = split_affine(statement.offset)
-                is_whole = affine is not None and affine[1].op == "constant" and affine[1].data < 2
-                straight += _ACCESS_INSTRUCTIONS if is_whole else 2 * phase.lanes
+            # Most of the arithmetic on an address is done before its loop.
+            offset = getattr(statement, "offset", None)
+            computed = (each for each in expressions(statement) if each is not offset)
+            straight += operation_count(computed, counted)
+            if offset is not None:
+                straight += _access_instructions(offset, phase.lanes)
             elif isinstance(statement, st.When):
                 total += at_start(statement.condition) * of_block(statement.body, vectors)
             elif isinstance(statement, st.Loop | st.LaneLoop):

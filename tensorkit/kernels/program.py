@@ -14,6 +14,7 @@ from tensorkit.core.alignment import align_up
 from tensorkit.core.backend import Backend
 from tensorkit.core.dtypes import ITEMSIZE
 from tensorkit.kernels.cpu.jit import machine_code
+from tensorkit.kernels.cpu.launcher import STACK_WORKSPACE
 from tensorkit.kernels.cpu.runtime import runtime
 from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.operand import Operand, Storage
@@ -105,7 +106,7 @@ class Program:
             words += [code.address, len(arguments), *arguments]
         table, run = struct.pack(f"{len(words)}q", *words), runtime().run
         self.run: Callable[..., int]
-        if self.workspace_bytes:
+        if self.workspace_bytes > STACK_WORKSPACE:
             self.run = _with_workspace(run, table, self.workspace_bytes)
         else:
             self.run = functools.partial(run, table, None)

@@ -138,16 +138,16 @@ class Sweep:
                 left -= times
                 if advance:
                     advance(times * size / rows.count)
-            full(inputs, (), left)
+            full.run(inputs, (), left)
             if short:
-                short(inputs)
+                short.run(inputs)
             return float(read(self._total))
 
         return run
 
     def _timed(self, variant: Variant, inputs: tuple[Array, ...], size: int, times: int) -> None:
         start = time.perf_counter()
-        variant(inputs, (), times)
+        variant.run(inputs, (), times)
         Backend().synchronize()
         share = _SLICE / max(time.perf_counter() - start, _SLICE / _GROWTH)
         self._paces[size] = max(1, int(times * share))

@@ -11,7 +11,7 @@ import numpy as np
 from tensorkit.core import storage
 from tensorkit.core.spec import TensorSpec
 from tensorkit.core.views import unwrap
-from tensorkit.graph.primitives import convert, refuse_where
+from tensorkit.graph.primitives import convert, refuse_where, stored
 from tensorkit.graph.routine import Routine
 from tensorkit.graph.trace import Value
 from tensorkit.nn.batches import Rows
@@ -21,6 +21,7 @@ from tensorkit.nn.normalization import Standardize
 from tensorkit.nn.objective import Objective, State
 from tensorkit.nn.optimizer import Clock, Epoch, Optimizer
 from tensorkit.nn.parameter import Store, read, write
+from tensorkit.nn.randomness import shuffled
 from tensorkit.nn.schedules import check_rate, rates
 from tensorkit.operators.ops import Ops
 
@@ -133,8 +134,10 @@ class Adam(FirstOrder):
         shares = [x + (1 - beta) * (1 - x) for x, beta in zip(numbers, self.betas, strict=True)]
         root = Ops.sqrt(shares[1])
         # The corrections go into these two, so that an element needs one root and one division.
-        stride, floor = convert(rate * root / shares[0], dtype), convert(self.epsilon * root, dtype)
-        kept = convert(1 - rate * self.weight_decay, dtype)
+        stride, floor, kept = (
+            stored(convert(each, dtype))
+            for each in (rate * root / shares[0], self.epsilon * root, 1 - rate * self.weight_decay)
+        )
 
         def update(weight: Value, grad: Value, mean: Value, square: Value) -> Sequence[Value]:
             mean = _flushed(first * mean + (1 - first) * grad, 2**20 * tiny)
@@ -202,7 +205,7 @@ class Descent:
         if weights is not None or (variant := self.routine.known(inputs)) is None:
             inputs = rate, *self.batch(x, y, weights)
             variant = self.routine.variant(inputs)
-        variant(inputs, self._results)
+        variant.run(inputs, self._results)
         clock.steps += 1
         return float(self._loss if type(self._loss) is np.ndarray else read(self._loss))
 
@@ -221,8 +224,6 @@ class Descent:
         clock, count = self._clock, -(-rows.count // batch_size)
         table = storage.allocate([count], "float64", self._objective.device)
         run = self.sweep.over(rows, batch_size, table)
-        bits = np.random.PCG64([clock.seed, 1])
-        random, origin = np.random.Generator(bits), bits.state
         constant = None
 
         def epoch(advance: Callable[[float], None] | None) -> float:
@@ -232,10 +233,7 @@ class Descent:
                 write(table, found)
                 constant = found if isinstance(found, float) else None
             if shuffle:
-                # Each epoch has its own stretch of one stream, and so needs no state from the last.
-                bits.state = origin
-                bits.advance(clock.epochs * 0x9E3779B97F4A7C15F39CC0605CEDC835)
-                write(rows.order, random.permutation(rows.indices))
+                write(rows.order, shuffled(rows.indices, clock.seed, clock.epochs))
             loss = run(advance) / rows.count
             clock.steps += count
             return loss

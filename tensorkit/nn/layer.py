@@ -228,6 +228,8 @@ class Layer(Component):
     def _build(self, spec: TensorSpec, seed: int | None) -> None:
         built: list[Layer] = []
         dtypes = {layer: layer._dtype for layer in self.named_layers().values()}
+        if all(layer._input is not None for layer in dtypes):
+            return
         try:
             for is_training in (False, True):
                 self._trace(spec, is_training, built)
@@ -283,7 +285,7 @@ class Layer(Component):
         if predictor is None or predictor.revision.is_stale():
             self.build(as_data("predict", "x", x))
             predictor = self._predictor = Predictor(self)
-        return predictor(x)
+        return predictor.predict(x)
 
     def apply(self, parameters: Mapping[str, Any], x: Any, *others: Any, **options: Any) -> Any:
         """In a function for `tk.compile` or `tk.grad`, the output with these parameters in the

@@ -51,6 +51,7 @@ class Objective:
         spec = TensorSpec(count // np.dtype(self.dtype).itemsize, self.dtype)
         self.flat: Array = unwrap(self.store.buffer.view(spec))
         self._checks: dict[str, Routine] = {}
+        self._scalers = [x for x in model.named_layers().values() if isinstance(x, Standardize)]
 
     def forward(
         self, operation: str, state: State, batch: Sequence[Value], clock: Any = None
@@ -144,8 +145,7 @@ class Objective:
 
     def standardize(self, operation: str, rows: Rows, stage: int) -> None:
         """Sets each `Standardize` that awaits data of this stage, in the order of the flow."""
-        layers = self.model.named_layers().values()
-        if waiting := [x for x in layers if isinstance(x, Standardize) and x.awaits(stage)]:
+        if waiting := [x for x in self._scalers if x.awaits(stage)]:
             x = self.checked(operation, rows.columns)[0]
             inputs = self.model._trace(TensorSpec(x.shape, x.dtype), False, []).inputs
             for layer in (each for each in inputs if each in waiting):

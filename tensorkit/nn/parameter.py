@@ -15,7 +15,7 @@ from tensorkit.core.buffer import Buffer
 from tensorkit.core.spec import TensorSpec
 from tensorkit.core.views import TensorView, unwrap
 
-__all__ = ["Parameter", "Store", "read", "write"]
+__all__ = ["Parameter", "Snapshot", "Store", "read", "write"]
 
 
 def _glorot(random: np.random.Generator, shape: tuple[int, ...]) -> Array:
@@ -81,13 +81,12 @@ class Store:
     def set_zero(self) -> None:
         storage.set_zero(self.bytes)
 
-    def copy_from(self, other: Store) -> Store:
-        storage.copy_bytes(self.bytes, other.bytes)
-        return self
-
-    def copy(self, device: str | None = None) -> Store:
-        specs = {name: view.spec for name, view in self.views.items()}
-        return Store(specs, device or self.device).copy_from(self)
+    def on(self, device: str) -> Store:
+        if device == self.device:
+            return self
+        moved = Store({name: view.spec for name, view in self.views.items()}, device)
+        storage.copy_bytes(moved.bytes, self.bytes)
+        return moved
 
     def __reduce__(self) -> tuple[Any, ...]:
         specs = {name: view.spec for name, view in self.views.items()}
@@ -95,3 +94,21 @@ class Store:
 
     def __setstate__(self, state: tuple[Array]) -> None:
         write(self.bytes, state[0])
+
+
+class Snapshot:
+    """A copy of some stores, as they were when it was made or last taken."""
+
+    def __init__(self, *stores: Store) -> None:
+        self._pairs = [
+            (x.bytes, storage.allocate(x.bytes.shape, "uint8", x.device)) for x in stores
+        ]
+        self.take()
+
+    def take(self) -> None:
+        for live, saved in self._pairs:
+            storage.copy_bytes(saved, live)
+
+    def restore(self) -> None:
+        for live, saved in self._pairs:
+            storage.copy_bytes(live, saved)

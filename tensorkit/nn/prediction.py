@@ -58,9 +58,9 @@ class Predictor:
         with Pass(self._model.dtype.name, state).active():
             return [self._model._output(x)], {}
 
-    def __call__(self, given: Any) -> Any:
+    def predict(self, given: Any) -> Any:
         if type(given) is np.ndarray and (variant := self._routine.known(inputs := (given,))):
-            variant(inputs, (result := variant.allocators[0](),))
+            variant.run(inputs, (result := variant.allocators[0](),))
             return result
         x = as_data("predict", "x", given)
         if (rows := self._rows.get(key := x.shape[1:])) is None:

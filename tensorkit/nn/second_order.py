@@ -23,6 +23,7 @@ from tensorkit.nn.optimizer import Clock, Epoch, Optimizer, Stop
 from tensorkit.nn.parameter import Store, read, write
 from tensorkit.nn.passes import placeholder
 from tensorkit.nn.prediction import piece_rows
+from tensorkit.nn.solvers import damped_step, quasi_newton_step
 from tensorkit.operators.movement import concatenate
 from tensorkit.operators.ops import Ops
 
@@ -35,6 +36,11 @@ _JACOBIAN_ROWS = 2048
 _TRIALS = 40
 # Wolfe's conditions: the least share of the promised fall, and the most that is left of the slope.
 _FALL, _SLOPE = 1e-4, 0.9
+
+
+def _dot(x: Array, y: Array) -> float:
+    """Without BLAS, whose result depends on its number of threads."""
+    return float(np.einsum("i,i", x, y))
 
 
 class SecondOrder(Optimizer):
@@ -131,7 +137,7 @@ class _FullBatch:
         return rounded.astype(np.float64)
 
     def penalty(self, weights: Array) -> float:
-        return float(self.optimizer.l2 and self.optimizer.l2 / 2 * (weights @ weights))
+        return float(self.optimizer.l2 and self.optimizer.l2 / 2 * _dot(weights, weights))
 
     def stop_if_done(self, loss: float, gradient: Array) -> None:
         largest = abs(gradient).max(initial=0)
@@ -182,29 +188,17 @@ class _QuasiNewton(_FullBatch):
         return iterate
 
     def _remember(self, step: Array, change: Array) -> None:
-        if step @ change > 1e-10 * math.sqrt((step @ step) * (change @ change)):
-            count = self.memory["count"]
-            row = int(count) % self.optimizer.history
+        if _dot(step, change) > 1e-10 * math.sqrt(_dot(step, step) * _dot(change, change)):
+            count = int(self.memory["count"])
+            row = count % self.optimizer.history
             self.memory["steps"][row], self.memory["changes"][row] = step, change
-            count += 1
+            self.memory["count"][...] = count + 1
 
-    def _direction(self, gradient: Array) -> Array:
-        """The two-loop recursion, with each loop as a triangular system."""
-        count, history = int(self.memory["count"]), self.optimizer.history
-        if not count:
+    def _direction(self, gradient: Array) -> Any:
+        memory = self.memory
+        if not (count := int(memory["count"])):
             return -gradient * min(1, 1 / abs(gradient).sum())
-        steps, changes = self.memory["steps"][:count], self.memory["changes"][:count]
-        ages = (np.arange(len(steps)) - count) % history
-        curvatures = (steps @ changes.T) * (ages[:, None] <= ages)
-        inverse, last = np.linalg.inv(curvatures), (count - 1) % history
-        first = inverse @ (steps @ gradient)
-        rest = (gradient - first @ changes) * (
-            curvatures[last, last] / (changes[last] @ changes[last])
-        )
-        direction: Array = (
-            -rest - ((curvatures.diagonal() * first - changes @ rest) @ inverse) @ steps
-        )
-        return direction
+        return quasi_newton_step(gradient, memory["steps"], memory["changes"], count)
 
 
 # Weights, with the penalized loss and its gradient there.
@@ -216,11 +210,11 @@ def _line_search(
 ) -> _Point | None:
     """A point that meets Wolfe's weak conditions, or else a lower one. The model is left there."""
     weights, loss, gradient = start
-    slope = float(gradient @ direction)
+    slope = _dot(gradient, direction)
     low, high, length, best = 0.0, math.inf, 1.0, None
     for _ in range(_TRIALS if slope < 0 else 0):
         trial = visit(weights + length * direction)
-        rise, there = trial[1] - loss, float(trial[2] @ direction)
+        rise, there = trial[1] - loss, _dot(trial[2], direction)
         if rise <= _FALL * length * slope and math.isfinite(rise + there):
             if there >= _SLOPE * slope:
                 return trial
@@ -282,35 +276,31 @@ class _GaussNewton(_FullBatch):
             before = (evaluate() if loss is None else loss) + self.penalty(weights)
             self._sums.set_zero()
             run(advance)
-            gram = read(self._sums.views["gram"])
-            gram *= 2 / (rows.count * outputs)
-            gradient = gram[:-1, -1] + l2 * weights[self._places]
-            self.stop_if_done(before, gradient)
-            loss = self._descend(evaluate, weights, before, gradient, gram[:-1, :-1])
+            system = read(self._sums.views["gram"])[:-1]
+            system *= 2 / (rows.count * outputs)
+            system[:, -1] += l2 * weights[self._places]
+            self.stop_if_done(before, system[:, -1])
+            loss = self._descend(evaluate, weights, before, system)
             return loss
 
         return iterate
 
     def _descend(
-        self,
-        evaluate: Callable[[], float],
-        weights: Array,
-        before: float,
-        gradient: Array,
-        normal: Array,
+        self, evaluate: Callable[[], float], weights: Array, before: float, system: Array
     ) -> float:
-        """Raises the damping until a step lowers the loss, then sets it by Nielsen's rule."""
-        diagonal = normal.diagonal() + self.optimizer.l2
-        largest = float(diagonal.max())
+        """Raises the damping until a step lowers the loss, then sets it by Nielsen's rule.
+
+        `system` is the normal matrix, with the gradient as one more column.
+        """
+        largest = float(system.diagonal().max()) + self.optimizer.l2
         damping, growth = float(self.memory["damping"]) or self.optimizer.damping * largest, 2.0
         while 0 < damping < 1e16 * largest:
-            np.fill_diagonal(normal, diagonal + damping)
-            step, trial = np.linalg.solve(normal, -gradient), weights.copy()
+            step, trial = damped_step(system, damping + self.optimizer.l2), weights.copy()
             trial[self._places] += step
             trial = self.move_to(trial)
             loss = evaluate()
             if (fall := before - loss - self.penalty(trial)) > 0 and np.isfinite(trial).all():
-                gain = min(float(2 * fall / (step @ (damping * step - gradient))), 1.0)
+                gain = min(2 * fall / max(_dot(step, damping * step - system[:, -1]), fall), 1.0)
                 self.memory["damping"][...] = max(
                     damping * max(1 / 3, 1 - (2 * gain - 1) ** 3), 1e-14 * largest
                 )

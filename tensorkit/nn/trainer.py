@@ -26,7 +26,7 @@ from tensorkit.nn.losses import as_loss
 from tensorkit.nn.normalization import Standardize
 from tensorkit.nn.objective import Objective
 from tensorkit.nn.optimizer import Clock, Epoch, Method, Optimizer, Stop
-from tensorkit.nn.parameter import Store
+from tensorkit.nn.parameter import Snapshot, Store
 from tensorkit.nn.progress import Progress, progress_bar
 
 __all__ = ["Trainer"]
@@ -107,7 +107,7 @@ class Trainer:
             device = "cpu" if self._optimizer.is_on_host else objective.device
             if memory is None or specs != {name: x.spec for name, x in memory.views.items()}:
                 memory = Store(specs, device)
-            self._memory = memory if memory.device == device else memory.copy(device)
+            self._memory = memory.on(device)
             self._programs = objective, self._optimizer.method(objective, self._memory, self._clock)
         return self._programs
 
@@ -218,8 +218,8 @@ class Trainer:
         """Gives the reason for stopping. An epoch that does not finish well is undone."""
         history, clock, weights = self.history, self._clock, objective.store
         assert history is not None and self._memory is not None
-        pairs = [(store, store.copy()) for store in (weights, self._memory)]
-        best, lowest = weights.copy() if patience else weights, math.inf
+        last = Snapshot(weights, self._memory)
+        best, lowest = Snapshot(weights) if patience else Snapshot(), math.inf
         try:
             for number in range(epochs):
                 steps = clock.steps
@@ -230,11 +230,9 @@ class Trainer:
                         raise Stop("diverged")
                 except BaseException:
                     clock.steps = steps
-                    for store, saved in pairs:
-                        store.copy_from(saved)
+                    last.restore()
                     raise
-                for store, saved in pairs:
-                    saved.copy_from(store)
+                last.take()
                 clock.epochs += 1
                 history.loss.append(losses[0])
                 history.validation_loss += losses[1:]
@@ -242,14 +240,13 @@ class Trainer:
                     bar.finish_epoch(history)
                 if patience and losses[-1] < lowest:
                     history.best_epoch, lowest = number, losses[-1]
-                    best.copy_from(weights)
+                    best.take()
                 elif patience and number - (history.best_epoch or 0) >= patience:
                     return "patience"
         except Stop as stop:
             return str(stop)
         finally:
-            if patience:
-                weights.copy_from(best)
+            best.restore()
         return "epochs"
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -12,4 +12,6 @@ class Frame(IntEnum):
     POOL = 3
     THREAD_STATE = 4  # Python's, while the GIL is released; else 0.
     NEXT_POLL = 5  # When to look for signals next, in ticks.
-    BASES = 6  # From here on: the address of the workspace, then that of each argument.
+    # While a program is repeated: how far a trial of the pool has come, and its two best times.
+    TRIAL, SHARED_TICKS, ALONE_TICKS = 6, 7, 8
+    BASES = 9  # From here on: the address of the workspace, then that of each argument.

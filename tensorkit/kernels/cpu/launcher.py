@@ -20,11 +20,13 @@ from tensorkit.kernels.cpu.frame import Frame
 from tensorkit.kernels.cpu.host import HostBuilder
 from tensorkit.kernels.language import Tensor
 
-__all__ = ["FUNCTIONS", "MAX_ARGUMENTS", "MAX_BASES", "Known"]
+__all__ = ["FUNCTIONS", "MAX_ARGUMENTS", "MAX_BASES", "STACK_WORKSPACE", "Known"]
 
 # The most tensors that `describe` takes, and that `run` does.
 MAX_ARGUMENTS = 1024
 MAX_BASES = 8192
+# In bytes: the workspace of a call that brings none.
+STACK_WORKSPACE = 32 * 1024
 _KEY_WORDS = 16 * MAX_ARGUMENTS
 _MAX_NUMPY_RANK = 64
 _HEAD = object.__basicsize__ // 8
@@ -165,6 +167,7 @@ def run(h: HostBuilder, self: Expr, parameters: Expr, count: Expr) -> None:
     frame, numbers = h.stack(Frame.BASES + 1 + MAX_BASES), h.stack(MAX_BASES + 1)
     words = h.words(frame)
     words[Frame.STOP] = words[Frame.INTERRUPTED] = words[Frame.THREAD_STATE] = 0
+    words[Frame.TRIAL], words[Frame.BASES] = 0, h.stack(STACK_WORKSPACE // 8)
     words[Frame.SPREAD], words[Frame.POOL] = h.address_of("spread"), known[Known.POOL]
     with h.when(given[1] != known[Known.NONE]):
         words[Frame.BASES] = h.words(given[1])[_Array.DATA]
@@ -184,8 +187,10 @@ def run(h: HostBuilder, self: Expr, parameters: Expr, count: Expr) -> None:
     times, status = h.variable(1), h.variable(0)
     with h.when(count > 4):
         times.value = h.call("PyLong_AsLongLong", given[4])
+    first, began = h.variable(0), h.variable(0)
     with h.when(times.value > 1):
         h.call("leave_python", frame)
+        first.value = began.value = h.ticks()
     with h.repeat():
         h.leave_if((times.value < 1) | (status.value != 0))
         times.value -= 1
@@ -196,6 +201,9 @@ def run(h: HostBuilder, self: Expr, parameters: Expr, count: Expr) -> None:
                 h.call(header[0], frame, launch.value + 16)
                 status.value = select(words[Frame.STOP], step + 1, 0)
                 launch.value += 16 + 8 * header[1]
+        with h.when(times.value > 0):
+            h.call("try_alone", frame, first.value, began.value)
+            began.value = h.ticks()
     with h.when(words[Frame.THREAD_STATE]):
         h.call("PyEval_RestoreThread", words[Frame.THREAD_STATE], result=None)
     h.return_if(words[Frame.INTERRUPTED])

@@ -30,6 +30,10 @@ _STALL = 300_000  # Waiting this much longer than a chunk should take means a de
 _LONGEST_ALONE = 200_000_000
 _POLL_EVERY = 50_000_000
 
+_TRIAL_EVERY = 20_000_000
+_WARM_UP = 1_000_000
+
+_TRIAL_ROUNDS = 3
 _CHUNKS_PER_THREAD = 8
 _MAX_CHUNKS = 2**20
 _LINE = THREAD_BYTES // 8
@@ -46,6 +50,7 @@ class Pool(IntEnum):
     ALONE_UNTIL = _LINE + 2
     LAST_JOB = _LINE + 3
     NAP_LOCK = _LINE + 4
+    NEXT_TRIAL = _LINE + 5
 
     FUNCTION = 2 * _LINE
     FRAME = 2 * _LINE + 1
@@ -239,6 +244,7 @@ def spread(
     # A multiple of the participants, so that all finish together.
     chunks = at_least(at_most(quotient(wanted, participants) * participants, tasks), fewest)
     is_shared = (participants > 1) & (now > state[Pool.ALONE_UNTIL])
+    is_shared &= words[Frame.TRIAL] <= _TRIAL_ROUNDS
     with h.when(is_shared), h.when(h.replace_if(_at(pool, Pool.IS_BUSY), 0, 1)):
         job: dict[Pool, Scalar] = {
             Pool.FUNCTION: function,
@@ -268,8 +274,30 @@ def spread(
         h.call("poll", frame)
 
 
+def try_alone(h: HostBuilder, frame: Expr, first: Expr, began: Expr) -> None:
+    """Follows each round of a short program, of which the first began at `first`.
+
+    Between distant cores its data may take longer to move than to compute, and which cores the
+    threads are on changes. So now and then a few rounds run alone, and the faster way is kept.
+    """
+    words, now = h.words(frame), h.ticks()
+    state = h.words(pool := words[Frame.POOL])
+    took, trial, warm_up = now - began, words[Frame.TRIAL], _ticks_in(h, pool, _WARM_UP)
+    with h.when(trial == 0):
+        is_short = (state[Pool.LAST_JOB] > began) & (took < _ticks_in(h, pool, _SPIN))
+        h.return_if(~is_short | (now < at_least(state[Pool.NEXT_TRIAL], first + warm_up)))
+        words[Frame.SHARED_TICKS], words[Frame.ALONE_TICKS] = took, 2 * took
+    best = select(trial > _TRIAL_ROUNDS, Frame.ALONE_TICKS, Frame.SHARED_TICKS)
+    words[best] = at_most(words[best], took)
+    words[Frame.TRIAL] = select(trial < 2 * _TRIAL_ROUNDS, trial + 1, 0)
+    with h.when(trial == 2 * _TRIAL_ROUNDS):
+        state[Pool.NEXT_TRIAL] = until = now + _ticks_in(h, pool, _TRIAL_EVERY)
+        with h.when(16 * words[Frame.ALONE_TICKS] < 15 * words[Frame.SHARED_TICKS]):
+            state[Pool.ALONE_UNTIL] = until - warm_up
+
+
 def clock(h: HostBuilder) -> None:
     h.return_if(True, h.ticks())
 
 
-FUNCTIONS = (poll, work, worker, leave_python, spread, clock)
+FUNCTIONS = (poll, work, worker, leave_python, spread, try_alone, clock)
