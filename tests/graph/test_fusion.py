@@ -27,7 +27,7 @@ def test_one_kernel_and_no_temporaries(function):
     x = np.ones((50, 70), np.float32)
     text = tk.compile(function).explain(x, x)
     assert ": 1 kernel\n" in text
-    assert text.endswith("workspace: 0 bytes")
+    assert "workspace: 0 bytes," in text
 
 
 def test_a_costly_value_is_stored_before_it_is_broadcast():
