@@ -52,17 +52,11 @@ def _should_stream(results: Sequence[Operand], total_bytes: int) -> bool:
     return total_bytes >= _STREAM_FROM and all(r.storage and r.storage.is_cold for r in results)
 
 
-def choose_unroll(k: Builder, recipe: Recipe, numbers: Sequence[Expr]) -> int:
+def choose_unroll(k: Builder, recipe: Recipe) -> int:
     """Enough independent vectors to hide latency, but not so many that compiling takes long."""
     if k.target.is_gpu:
         return 1
-    stand_ins = {
-        slot: Expr("operand", computing_dtype(each.dtype))
-        for slot, each in enumerate(recipe.instructions)
-        if each.kind in ("source", "kept", "reduce")
-    }
-    evaluate = Evaluator(recipe, numbers, known=stand_ins)
-    count = operation_count(evaluate(range(len(recipe.instructions))))
+    count = operation_count(recipe.outline())
     return 4 if count <= 120 else 2 if count <= 400 else 1
 
 
@@ -113,7 +107,7 @@ def map_rows(
     *,
     recipe: Recipe,
 ) -> None:
-    lanes, unroll = _lanes(k, recipe, sources + results), choose_unroll(k, recipe, numbers)
+    lanes, unroll = _lanes(k, recipe, sources + results), choose_unroll(k, recipe)
     for *row, part in k.tasks(*shape[:-1], pieces(shape[-1], piece), lanes=lanes, unroll=unroll):
         start = part * piece
         rows = [each.row(*row) for each in sources]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorkit.functional.expression import Expr, convert
+from tensorkit.core.dtypes import computing_dtype
+from tensorkit.functional.expression import Expr, convert, walk
 from tensorkit.graph.fusion import Group
 from tensorkit.graph.node import IDENTITY, Check, Constant, Map, Node, Reduce
 from tensorkit.kernels.language import Tensor
@@ -55,6 +57,29 @@ class Recipe(NamedTuple):
         kind, formula, _, inputs = self.instructions[slot]
         dtypes = tuple(self.instructions[each].dtype for each in (*inputs, slot))
         return int(formula.cost(dtypes)) if kind == "map" else 0
+
+    def outline(self) -> list[Expr]:
+        """The value of each instruction, with a leaf for all that comes from elsewhere."""
+        leaves = {
+            slot: Expr(kind, computing_dtype(dtype), data=slot)
+            for slot, (kind, _, dtype, _) in enumerate(self.instructions)
+            if kind not in ("map", "literal")
+        }
+        return Evaluator(self, (), known=leaves)(range(len(self.instructions)))
+
+    def fingerprint(self) -> str:
+        """Text that two recipes share only if they compute the same, whatever the names."""
+        numbers: dict[Expr, int] = {}
+        steps = []
+        for expr in walk(values := self.outline()):
+            data = struct.pack("d", expr.data) if isinstance(expr.data, float) else expr.data
+            steps.append((expr.op, expr.dtype, data, *map(numbers.get, expr.args)))
+            numbers[expr] = len(numbers)
+        slots = [
+            (kind, kind != "map" and getattr(detail, "name", detail), *rest, numbers[value])
+            for (kind, detail, *rest), value in zip(self.instructions, values, strict=True)
+        ]
+        return repr((steps, slots, self[1:]))
 
     def __str__(self) -> str:
         def text(slot: int) -> str:

@@ -166,7 +166,7 @@ def reduce_rows(k: Builder, *arguments: Any, recipe: Recipe, is_long: bool, gpu_
     """Lanes run along the last reduced axis. Operands have the kept axes, then the reduced ones."""
     s = _Sweep(k, recipe, *arguments)
     last_pass = s.last_pass()
-    unroll = min(choose_unroll(k, recipe, s.numbers), 4 if is_long else 2)
+    unroll = min(choose_unroll(k, recipe), 4 if is_long else 2)
     for task in k.tasks(*s.kept, *s.counts, lanes=gpu_lanes or s.lanes(), unroll=unroll):
         row, piece = task[: len(s.kept)], task[len(s.kept) :]
         *outer_spans, span = s.spans(piece)
@@ -207,7 +207,7 @@ def reduce_columns(
     """
     s = _Sweep(k, recipe, *arguments)
     (slots,), columns = s.passes, s.kept[-1]
-    unroll = min(choose_unroll(k, recipe, s.numbers), 2)
+    unroll = min(choose_unroll(k, recipe), 2)
     extents = *s.kept[:-1], *s.counts, pieces(columns, block)
     for *task, part in k.tasks(*extents, lanes=s.lanes(), unroll=unroll):
         outer, piece = task[: len(s.kept) - 1], task[len(s.kept) - 1 :]

@@ -7,6 +7,7 @@ of that name and the code, then the code. A cache that cannot be read or written
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import sys
@@ -23,6 +24,7 @@ __all__ = [
     "cached",
     "compilation_count",
     "kept",
+    "package_digest",
     "show_source",
 ]
 
@@ -64,9 +66,17 @@ def kept(key: Hashable, load: Callable[[], _Code]) -> _Code:
         return code
 
 
-def show_source(source: str) -> None:
+@functools.cache
+def package_digest() -> str | None:
+    """Of the package's source, if it is installed with that."""
+    paths = sorted(Path(__file__).parents[1].rglob("*.py"))
+    parts = b"".join(hashlib.sha256(path.read_bytes()).digest() for path in paths)
+    return hashlib.sha256(parts).hexdigest() if paths else None
+
+
+def show_source(render: Callable[[], str]) -> None:
     if os.environ.get("TENSORKIT_DEBUG", "0") not in ("", "0"):
-        print(source, file=sys.stderr)
+        print(render(), file=sys.stderr)
 
 
 def cache_folder() -> Path | None:

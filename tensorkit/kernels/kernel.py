@@ -54,8 +54,20 @@ class Launch:
 
     def __post_init__(self) -> None:
         self.leaves, structure = flatten(self.arguments)
-        kinds = tuple(map(self._kind, self.leaves))
-        self.key: Hashable = (self.kernel, structure, kinds, static_key(self.constants))
+        self._form = structure, tuple(map(self._kind, self.leaves))
+        self.key: Hashable = (self.kernel, self._form, static_key(self.constants))
+
+    def fingerprint(self) -> str | None:
+        """What `key` says, as text that means the same in every process with this package.
+
+        There is none for a user's kernel, whose code may depend on anything.
+        """
+        function = self.kernel.function
+        name = f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', '<')}"
+        constants = {name: _fingerprint(value) for name, value in self.constants.items()}
+        if not name.startswith("tensorkit.") or "<" in name or None in constants.values():
+            return None
+        return f"{name} {self._form} {constants}"
 
     def _kind(self, leaf: Any) -> Hashable:
         if isinstance(leaf, Operand):
@@ -130,6 +142,13 @@ class Launch:
 
         chosen = cpu_target(target)
         return render_kernel(self.code(chosen), chosen)
+
+
+def _fingerprint(constant: Any) -> str | None:
+    if hasattr(constant, "fingerprint"):
+        return str(constant.fingerprint())
+    is_plain = all(type(each) in (bool, int, str, type(None)) for each in flatten(constant)[0])
+    return repr(constant) if is_plain else None
 
 
 def _fixed_stride(operand: Operand) -> int | None:

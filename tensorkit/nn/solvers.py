@@ -14,7 +14,7 @@ from tensorkit.graph.elementwise import pieces
 from tensorkit.graph.operator import Operator
 from tensorkit.graph.product import plain_product
 from tensorkit.kernels.kernel import Launch, kernel
-from tensorkit.kernels.language import Builder, Tensor
+from tensorkit.kernels.language import Builder, Tensor, as_index
 from tensorkit.kernels.operand import Operand
 from tensorkit.operators.ops import Ops
 
@@ -86,7 +86,7 @@ def factor_rows(k: Builder, system: Tensor, earlier: Tensor, damping: Tensor, ou
     height, width = out.shape
     for is_square, count in ((True, 1), (False, pieces(width - height, _BLOCK))):
         for (part,) in k.tasks(count, unroll=4):
-            first = 0 if is_square else height + part * _BLOCK
+            first = as_index(0) if is_square else height + part * _BLOCK
             end = height if is_square else at_most(first + _BLOCK, width)
             for row in k.range(height):
                 span = at_least(row, first), end

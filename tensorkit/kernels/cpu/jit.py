@@ -7,11 +7,11 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkit.kernels.cache import COMPILING, cached, kept, show_source
+from tensorkit.kernels.cache import COMPILING, cached, kept, package_digest, show_source
 from tensorkit.kernels.cpu.targets import running_target
 from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.target import Target
@@ -34,8 +34,8 @@ class MachineCode:
 
 def machine_code(launch: Launch) -> MachineCode:
     def load() -> MachineCode:
-        show_source(source := launch.source())
-        library = link(source, ["run"])
+        show_source(launch.source)
+        library = link(launch.source, launch.fingerprint(), ["run"])
         return MachineCode(library["run"], library)
 
     return kept(launch.key, load)
@@ -74,10 +74,12 @@ def compile_object(source: str, target: Target, *, as_assembly: bool = False) ->
     ):
         module.data_layout = str(machine.target_data)
         module.verify()
-        options = llvm.create_pipeline_tuning_options(speed_level=1)
-        options.loop_unrolling = False
-        builder = llvm.create_pass_builder(machine, options)
-        passes = builder.getModulePassManager()
+        builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
+        # Kernels come unrolled and in vectors. A full pipeline would double the time, to no gain.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
         passes.run(module, builder)
         # llvmlite's own `close` does nothing here, and would leak 70 KB for each kernel.
         llvm.NewPassManager._dispose(passes)
@@ -85,13 +87,24 @@ def compile_object(source: str, target: Target, *, as_assembly: bool = False) ->
         return machine.emit_assembly(module) if as_assembly else machine.emit_object(module)
 
 
-def link(source: str, exports: Sequence[str]) -> Any:
-    """A library that maps each of `exports` to its address, for as long as it is referenced."""
-    llvm, target = _llvm(), running_target()
-    description = f"{target}\n{llvm.llvm_version_info}\n{source}"
-    code = cached(description, lambda: compile_object(source, target))
+def link(render: Callable[[], str], fingerprint: str | None, exports: Sequence[str]) -> Any:
+    """A library that maps each of `exports` to its address, for as long as it is referenced.
+
+    A `fingerprint` decides the source, given the package's own. It spares rendering that again.
+    """
+    llvm, target, source = _llvm(), running_target(), functools.cache(render)
+
+    def produce() -> bytes:
+        imports = re.findall(r"^declare \S+ @(Py\w+)", source(), re.MULTILINE)
+        return b"%s\n%s" % (" ".join(imports).encode(), compile_object(source(), target))
+
+    identity = (
+        f"{package_digest()}\n{fingerprint}" if fingerprint and package_digest() else source()
+    )
+    entry = cached(f"{target}\n{llvm.llvm_version_info}\nimports, code\n{identity}", produce)
+    imports, _, code = entry.partition(b"\n")
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    for name in re.findall(r"^declare \S+ @(Py\w+)", source, re.MULTILINE):
+    for name in imports.decode().split():
         library.import_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
     for name in exports:
         library.export_symbol(name)

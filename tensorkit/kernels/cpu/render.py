@@ -121,20 +121,24 @@ class _Renderer(Writer):
         return self._leaf(self.let(f"load i64, ptr {counter}"))
 
     @contextmanager
-    def _while_below(self, counter: str, stop: Expr) -> Iterator[Expr]:
-        """A loop that tests at its end, behind one test in front. The body moves the counter."""
+    def _while_below(self, counter: str, stop: Expr, rounds: int = 32) -> Iterator[Expr]:
+        """A loop that tests at its end, behind one test in front. The body moves the counter.
+
+        LLVM gives registers to the loops that it expects to make the most `rounds`.
+        """
         with self.only_if(self.value(self._get(counter) < stop)):
             again, after = self.label(), self.label()
             self.jump(again)
             yield self._get(counter)
-            self.do(
-                f"br i1 {self.value(self._get(counter) < stop)}, label %{again}, label %{after}"
-            )
+            goes_on = self.value(self._get(counter) < stop)
+            weights = f'!{{!"branch_weights", i32 {rounds - 1}, i32 1}}'
+            self.do(f"br i1 {goes_on}, label %{again}, label %{after}, !prof {weights}")
             self.begin(after)
 
     def _on_Loop(self, loop: st.Loop) -> None:
         counter = self._counter(loop.start)
-        with self._while_below(counter, loop.stop) as index:
+        accumulators = sum(isinstance(each, st.Assign) for each in loop.body)
+        with self._while_below(counter, loop.stop, 32 * max(1, accumulators) ** 2) as index:
             self.names[loop.index] = self.names[index]
             self._statements(loop.body)
             self._set(counter, index + loop.step)
@@ -160,9 +164,9 @@ class _Renderer(Writer):
         aligned = self._first_contiguous_store(loop) if is_free else None
         edge = self._counter(loop.start + self._head(loop, aligned) if aligned else loop.start)
         width = self.function.lanes if is_free else self.width
-        with self._while_below(counter, loop.stop):
+        with self._while_below(counter, loop.stop, rounds=2):
             end = self._get(edge)
-            with self._while_below(counter, end) as base:
+            with self._while_below(counter, end, rounds=2) as base:
                 count = at_most(end - base, width)
                 self._lane_step(loop, base, width, count)
                 self._set(counter, base + count)

@@ -36,7 +36,8 @@ class Runtime:
     """`describe` and `run`, as `launcher` explains them."""
 
     def __init__(self) -> None:
-        self._library = link(render_runtime(running_target()), ("describe", "run", "clock"))
+        render = functools.partial(render_runtime, running_target())
+        self._library = link(render, "runtime", ("describe", "run", "clock"))
         state = get_device().address
         rate = ctypes.c_int64.from_address(state + 8 * pool.Pool.TICKS_PER_MILLISECOND)
         rate.value = _ticks_per_millisecond(

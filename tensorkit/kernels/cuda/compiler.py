@@ -29,7 +29,7 @@ class DeviceCode:
         code = launch.code(CUDA)
         rendered = render_cuda(code)
         self.parameters, self.entries = code.parameters, rendered.entries
-        show_source(rendered.source)
+        show_source(lambda: rendered.source)
         image = _image(context, rendered.source)
         with context:
             if count := len(_retired):
