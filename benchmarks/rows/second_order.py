@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -18,8 +19,9 @@ __all__ = ["cases", "least_count"]
 
 _ROWS, _INPUTS, _UNITS = 1200, 5, 20
 _RIDGES, _NOISE = 4, 0.1
-# Twice the variance of the noise, where the targets' own is about 1.
-_LOSS = 0.02
+# The noise has a variance of 0.01, and the targets one of about 1. Reaching the first of these takes
+# so few iterations that setting them up counts.
+_LOSSES = 0.02, 0.011
 # For each method: the iterations after which a contestant has failed, and SciPy's variants.
 _METHODS = {"Levenberg-Marquardt": (256, ["lm", "trf"]), "L-BFGS": (4096, [""])}
 
@@ -43,13 +45,13 @@ def least_count(is_enough: Callable[[int], bool], most: int) -> int:
     return bisect.bisect_left(range(high), True, high // 2 + 1, key=is_enough)
 
 
-def _case(method: str, network: Network, rows: int) -> Case:
+def _case(method: str, network: Network, rows: int, goal: float) -> Case:
     most, in_scipy = _METHODS[method]
 
     def run(contestant: str, variant: str, x: np.ndarray, y: np.ndarray) -> Run:
         solve = library(contestant).solver(network, x, y, method, variant)
-        count = least_count(lambda count: network.loss_at(solve(count), x, y) <= _LOSS, most)
-        loss = np.maximum(network.loss_at(solve(count), x, y), _LOSS)
+        count = least_count(lambda count: network.loss_at(solve(count), x, y) <= goal, most)
+        loss = np.maximum(network.loss_at(solve(count), x, y), goal)
         return Run(partial(solve, count), variant, np.float32(loss))
 
     def entry(contestant: str, *data: np.ndarray, out: Any) -> Iterator[Run]:
@@ -59,9 +61,9 @@ def _case(method: str, network: Network, rows: int) -> Case:
     return Case(
         group=GROUP,
         work=method,
-        detail=f"{network} tanh, {rows:,} rows, to mse {_LOSS}",
+        detail=f"{network} tanh, {rows:,} rows, to mse {goal}",
         inputs=lambda _: _data(rows, network.widths[0]),
-        reference=lambda x, y: _LOSS,
+        reference=lambda x, y: goal,
         entries={name: partial(entry, name) for name in (OURS, "SciPy", "PyTorch")},
         bytes_moved=0,
         target=2,
@@ -70,5 +72,5 @@ def _case(method: str, network: Network, rows: int) -> Case:
 
 def cases(sizes: Sizes) -> Iterator[Case]:
     rows, inputs, units = sizes.shape("second order", _ROWS, _INPUTS, _UNITS)
-    for method in _METHODS:
-        yield _case(method, Network((inputs, units, 1), "mse", "tanh"), rows)
+    for method, goal in itertools.product(_METHODS, _LOSSES):
+        yield _case(method, Network((inputs, units, 1), "mse", "tanh"), rows, goal)

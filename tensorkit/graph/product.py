@@ -33,7 +33,7 @@ _VECTOR = 64
 # In bytes. Rows that lie a multiple of this apart compete for a few sets of each cache.
 _ALIASING = 2048
 # In multiplications. A smaller product is over before a second thread could join it.
-_SHARED_FROM = 1 << 16
+_SHARED_FROM = 120_000
 _GPU_LANES = 256
 # In multiplications. Up to here a product on a GPU is bound by latency, and fusing it gains most.
 LARGEST_FUSED_ON_GPU = 1 << 25
@@ -159,8 +159,8 @@ def multiply_panels(
     *batches, height, width = whole.results[0].shape
     lanes, rows = k.target.lanes(whole.dtype), min(8, (k.target.registers - 4) // vectors)
     span = lanes * vectors
-    tasks = k.tasks(*batches, pieces(width, block[1]), pieces(height, block[0]), lanes=lanes)
-    for *batch, across, down in tasks:
+    tasks = k.tasks(*batches, pieces(height, block[0]), pieces(width, block[1]), lanes=lanes)
+    for *batch, down, across in tasks:
         job = whole.of_batch(batch)
         b, extent = job.b.T if is_swapped else job.b, job.a.shape[-1]
         top, bottom = down * block[0], at_most((down + 1) * block[0], height)
@@ -294,10 +294,12 @@ def _on_cpu(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
     if _thrashes(a) and width > 2 * span:
         yield copy(a, even := new_factor(a.shape, a.dtype))
         a = even
-    # Threads share the columns first, so that each packs, and later updates, only its own.
+    # Threads that share out the columns each pack only their own. But that is uneven for an odd
+    # number of panels, and has them write to the same cache lines unless each row starts one.
     panels = -(-width // span)
-    is_single = math.prod(batch) * panels == 1 and height * extent * span > _SHARED_FROM
-    down = max(-(-height // _MOST_TASK_ROWS), 1 + is_single)
+    is_uneven = math.prod(batch) == 1 and (panels % 2 or width % lanes)
+    halves = bool(is_uneven) and height * extent * panels * span > _SHARED_FROM
+    down = max(-(-height // _MOST_TASK_ROWS), 1 + halves)
     block = min(align_up(-(-height // down), 8), _MOST_TASK_ROWS), span * (1 + panels // 16)
     is_swapped = b.strides[-2] == 1 and b.strides[-1] != 1 and extent >= _VECTOR // 4
     b = _swapped(b) if is_swapped else b

@@ -167,7 +167,8 @@ class Layer(Component):
             elif isinstance(value, list | tuple | dict):
                 members = value.items() if isinstance(value, dict) else enumerate(value)
             for key, member in members:
-                visit(f"{name}.{key}" if name else str(key), member)
+                if isinstance(member, (Layer, list, tuple, dict)):
+                    visit(f"{name}.{key}" if name else str(key), member)
 
         visit("", self)
         return {name: layer for layer, name in found.items()}
