@@ -60,12 +60,11 @@ def predictors(network: Network, x: np.ndarray, _: str) -> Iterator[Run]:
 
 
 def solver(network: Network, x: Any, y: Any, method: str, _: str) -> Callable[[int], Weights]:
-    """Each call makes a new trainer, since a second `fit` would continue the first."""
-    model, start = _model(network, x), network.initial_weights()
+    """Each call makes a new model and a new trainer."""
     optimizer = nn.LBFGS if method == "L-BFGS" else nn.LevenbergMarquardt
 
     def solve(iterations: int) -> Weights:
-        _fill(model, start)
+        model = _model(network, x)
         trainer = nn.Trainer(model, loss=network.loss, optimizer=optimizer(), seed=0)
         trainer.fit(x, y, epochs=iterations, progress=False)
         return _weights(model)

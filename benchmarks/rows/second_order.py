@@ -19,8 +19,7 @@ __all__ = ["cases", "least_count"]
 
 _ROWS, _INPUTS, _UNITS = 1200, 5, 20
 _RIDGES, _NOISE = 4, 0.1
-# The noise has a variance of 0.01, and the targets one of about 1. Reaching the first of these takes
-# so few iterations that setting them up counts.
+# The noise has a variance of 0.01, and the targets one of about 1.
 _LOSSES = 0.02, 0.011
 # For each method: the iterations after which a contestant has failed, and SciPy's variants.
 _METHODS = {"Levenberg-Marquardt": (256, ["lm", "trf"]), "L-BFGS": (4096, [""])}

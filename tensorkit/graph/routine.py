@@ -19,6 +19,13 @@ from tensorkit.kernels.cpu.runtime import runtime
 __all__ = ["Routine", "Variant"]
 
 
+# A plan, the tensors that it captured, and the positions in the state of those that it updates.
+_Planned = tuple[Plan, tuple[Array, ...], list[int]]
+
+_MOST_SHARED = 64
+_shared: dict[Hashable, _Planned] = {}
+
+
 class Variant:
     """A routine planned for inputs of one layout. It trusts later ones to have that layout."""
 
@@ -39,6 +46,9 @@ class Routine:
 
     `state` maps names to views; `build` gets it with traced values. Only the inputs are looked at
     when it is called, so a call costs little however much state there is.
+
+    Routines with the same `identity` trace the same program, on states of one layout, and capture
+    no tensor. They share their plans.
     """
 
     def __init__(
@@ -46,8 +56,9 @@ class Routine:
         name: str,
         build: Callable[..., tuple[Sequence[Value], Mapping[Any, Value]]],
         state: Mapping[Any, Any],
+        identity: Hashable | None = None,
     ) -> None:
-        self._name, self._build = name, build
+        self._name, self._build, self._identity = name, build, identity
         self._state = {key: unwrap(each) for key, each in state.items()}
         self._describe = runtime().describe
         self._variants: dict[Hashable, Variant] = {}
@@ -59,8 +70,13 @@ class Routine:
     def variant(self, inputs: tuple[Any, ...]) -> Variant:
         """For floats, and arrays that are aligned and in the machine's byte order."""
         if (found := self.known(inputs)) is None:
-            found = self._plan(inputs)
-            remember(self._variants, self._describe(inputs, None, None), found)
+            key, state = self._describe(inputs, None, None), tuple(self._state.values())
+            planned = _shared.get(whole := (self._name, self._identity, key)) or self._plan(inputs)
+            if self._identity is not None and whole not in _shared:
+                remember(_shared, whole, planned, _MOST_SHARED)
+            plan, captured, updated = planned
+            found = Variant(plan, state + captured, tuple(state[each] for each in updated))
+            remember(self._variants, key, found)
         return found
 
     def __call__(self, *inputs: Any) -> tuple[Array, ...]:
@@ -68,7 +84,7 @@ class Routine:
         variant.run(inputs, results := tuple([make() for make in variant.allocators]))
         return results
 
-    def _plan(self, inputs: tuple[Any, ...]) -> Variant:
+    def _plan(self, inputs: tuple[Any, ...]) -> _Planned:
         name, trace = self._name, Trace()
         with trace.active():
             values = list(map(trace.argument, inputs))
@@ -77,9 +93,10 @@ class Routine:
         fixed = tuple(self._state.values())
         captured = as_arguments([each for each, _ in trace.captured.values()], name, inputs, fixed)
         # Views of their own, whose shapes nobody else can change.
-        fixed += tuple(unwrap(each).view() for each in regularize(name, captured))
-        arguments = list(map(unwrap, inputs + fixed))
-        updated = tuple(self._state[key] for key in updates)
+        captured = tuple(unwrap(each).view() for each in regularize(name, captured))
+        arguments = list(map(unwrap, inputs + fixed + captured))
+        positions = {key: position for position, key in enumerate(self._state)}
+        updated = [positions[key] for key in updates]
         nodes = [each.node for each in (*results, *updates.values())]
         if len(arguments) + len(nodes) > MAX_BASES:
             raise ValueError(
@@ -87,5 +104,6 @@ class Routine:
                 f"but one program has at most {MAX_BASES} in all"
             )
         device = common_device(name, arguments, ())
-        outputs = [allocate(x.node.shape, x.node.dtype, device) for x in results] + list(updated)
-        return Variant(Plan(name, trace, nodes, arguments, outputs), fixed, updated)
+        outputs = [allocate(x.node.shape, x.node.dtype, device) for x in results]
+        outputs += [fixed[each] for each in updated]
+        return Plan(name, trace, nodes, arguments, outputs), captured, updated

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tensorkit.core import storage
@@ -79,7 +79,7 @@ class Sweep:
     """Runs `body(state, *batch)` on each batch of some rows. It gives a number, of which the sweep
     keeps the total, and the state's new values. After the batch come its entries of any tables.
 
-    The inputs come as `dtype`, if that is given.
+    The inputs come as `dtype`, if that is given. `identity` is as for a `Routine`.
     """
 
     def __init__(
@@ -89,8 +89,9 @@ class Sweep:
         state: Mapping[Any, Any],
         dtype: str | None,
         device: str,
+        identity: Hashable | None,
     ) -> None:
-        self._name, self._body, self._dtype = name, body, dtype
+        self._name, self._body, self._dtype, self._identity = name, body, dtype, identity
         specs = {"batch": TensorSpec((), "int64"), "total": TensorSpec((), "float64")}
         self._counters = Store(specs, device)
         self._state = {**state, **self._counters.views}
@@ -120,7 +121,10 @@ class Sweep:
             return [], {**updates, **counters}
 
         if (routine := self._routines.get(key := (size, stride, count))) is None:
-            remember(self._routines, key, routine := Routine(self._name, build, self._state))
+            routine = Routine(
+                self._name, build, self._state, self._identity and (self._identity, key)
+            )
+            remember(self._routines, key, routine)
         return routine.variant((rows.order, *rows.columns, *tables))
 
     def over(self, rows: Rows, batch_size: int, *tables: Array) -> Callable[..., float]:

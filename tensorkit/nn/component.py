@@ -47,6 +47,11 @@ class Component:
             bound.arguments[name] = getattr(self, name)
         return bound.args[1:], bound.kwargs
 
+    def _settings(self) -> dict[str, Any]:
+        """The public attributes that a trace takes for constants."""
+        public = ((name, x) for name, x in vars(self).items() if not name.startswith("_"))
+        return {name: x for name, x in public if name not in self._live}
+
     def __repr__(self) -> str:
         def text(value: Any) -> str:
             return str(getattr(value, "__name__", None) or repr(value))
@@ -66,8 +71,7 @@ class Revision:
         roots: list[Any] = []
         for part in parts:
             part._is_traced = True
-            public = (name for name in vars(part) if not name.startswith("_"))
-            roots += [vars(part)[name] for name in public if name not in part._live]
+            roots += part._settings().values()
             for kind in type(part).__mro__:
                 if not kind.__module__.startswith("tensorkit."):
                     roots += [x for x in vars(kind).values() if isinstance(x, types.FunctionType)]

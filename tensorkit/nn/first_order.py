@@ -162,9 +162,12 @@ class Descent:
         self, optimizer: FirstOrder, objective: Objective, memory: Store, clock: Clock
     ) -> None:
         self._optimizer, self._objective, self._clock = optimizer, objective, clock
-        self.sweep = objective.sweep("fit", self._update, memory.views)
+        write(seed := storage.allocate((), "int64", objective.device), clock.seed)
+        state = {**memory.views, "seed": seed}
+        self.sweep = objective.sweep("fit", self._update, state, "update")
         self._loss = storage.allocate((), "float64", objective.device)
-        self.routine = Routine("step", self._checked_update, objective.store.views | memory.views)
+        state = {**objective.store.views, **state}
+        self.routine = Routine("step", self._checked_update, state, objective.identity("update"))
         self._results, self._is_scaled = (self._loss,), False
 
     def _update(
@@ -177,7 +180,7 @@ class Descent:
         numbers = [state[name] for name in optimizer.numbers]
         update, numbers = optimizer.rule(convert(rate, "float64"), numbers, objective.dtype)
         updates.update(zip(optimizer.numbers, numbers, strict=True))
-        total, run = objective.total(operation, state, batch, (self._clock.seed, updates["step"]))
+        total, run = objective.total(operation, state, batch, (state["seed"], updates["step"]))
         grads = objective.slopes(operation, state, total, 1 / count)
         if is_checked or optimizer.clip_norm:
             square = sum((Ops.sum_reduce(Ops.sqr(convert(x, "float64"))) for x in grads), 0.0)

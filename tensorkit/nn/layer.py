@@ -244,7 +244,7 @@ class Layer(Component):
     def _trace(self, spec: TensorSpec, is_training: bool, built: list[Layer]) -> Pass:
         """A pass that finds the shapes and sets up new layers."""
         with Trace().active():
-            clock = (0, placeholder((), "int64")) if is_training else None
+            clock = (placeholder((), "int64"), placeholder((), "int64")) if is_training else None
             with Pass(self.dtype.name, {}, clock, built).active() as run:
                 self._output(placeholder(spec.shape, spec.dtype_name))
         return run

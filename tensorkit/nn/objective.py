@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from tensorkit.graph.primitives import convert, fold
 from tensorkit.graph.routine import Routine
 from tensorkit.graph.trace import Value
 from tensorkit.nn.batches import Rows, Sweep
+from tensorkit.nn.blueprint import blueprint
 from tensorkit.nn.component import Component, Revision
 from tensorkit.nn.data import require_finite
 from tensorkit.nn.layer import Layer
@@ -46,12 +47,17 @@ class Objective:
         self.dtype, self.device = model.dtype.name, model.device
         self.store = model._place(self.device)
         self.revision = Revision([*model.named_layers().values(), loss, *others])
+        self._blueprint = blueprint(model, loss, *others)
         self.trained = {name: x for name, x in model._tensors().items() if x.is_trained}
         count = get_aligned_bytes([each.spec for each in self.trained.values()])
         spec = TensorSpec(count // np.dtype(self.dtype).itemsize, self.dtype)
         self.flat: Array = unwrap(self.store.buffer.view(spec))
         self._checks: dict[str, Routine] = {}
         self._scalers = [x for x in model.named_layers().values() if isinstance(x, Standardize)]
+
+    def identity(self, role: Hashable) -> Hashable | None:
+        """For a routine that depends on nothing but these components and its `role`."""
+        return self._blueprint and (self._blueprint, role)
 
     def forward(
         self, operation: str, state: State, batch: Sequence[Value], clock: Any = None
@@ -96,17 +102,21 @@ class Objective:
 
         def build(state: State, *batch: Value) -> Any:
             step = placeholder((), "int64")
-            self.total(operation, state, batch, (0, step))
+            self.total(operation, state, batch, (step, step))
             self._keep_checks({**state, "step": step}, step, of_data=True)
             return [], {}
 
         if operation not in self._checks:
-            self._checks[operation] = Routine(operation, build, self.store.views)
+            self._checks[operation] = Routine(
+                operation, build, self.store.views, self.identity("checks")
+            )
         placed = [storage.moved(each, self.device, operation) for each in columns[:2]]
         self._checks[operation](*placed)
         return [*placed, *columns[2:]]
 
-    def sweep(self, name: str, body: Callable[..., Any], state: Mapping[Any, Any]) -> Sweep:
+    def sweep(
+        self, name: str, body: Callable[..., Any], state: Mapping[Any, Any], role: Hashable
+    ) -> Sweep:
         """A sweep over data that has been `checked`, with the model's tensors in its state."""
 
         def unchecked(state: State, batch: Sequence[Value], *entries: Value) -> Any:
@@ -115,7 +125,8 @@ class Objective:
             return result
 
         dtype = None if self.model.keeps_dtype else self.dtype
-        return Sweep(name, unchecked, {**self.store.views, **state}, dtype, self.device)
+        state = {**self.store.views, **state}
+        return Sweep(name, unchecked, state, dtype, self.device, self.identity(role))
 
     def rows(self, operation: str, columns: Sequence[Array], indices: Array | None = None) -> Rows:
         """Those of `columns`, which are on the device but for the weights."""
@@ -133,7 +144,10 @@ class Objective:
 
     @functools.cached_property
     def _evaluation(self) -> Sweep:
-        return self.sweep("evaluate", lambda *given: (self.total("evaluate", *given)[0], {}), {})
+        def body(state: State, batch: Sequence[Value]) -> Any:
+            return self.total("evaluate", state, batch)[0], {}
+
+        return self.sweep("evaluate", body, {}, "loss")
 
     def evaluator(self, rows: Rows) -> Callable[[], float]:
         """What gives the mean loss of `rows`, outside training."""
@@ -152,7 +166,7 @@ class Objective:
                 moments = self._moments(layer, rows, inputs[layer].node.shape[-1])
                 layer.adopt(*moments, inputs[layer].node.dtype, stage)
 
-    def _moments(self, layer: Layer, rows: Rows, width: int) -> tuple[Array, Array]:
+    def _moments(self, layer: Standardize, rows: Rows, width: int) -> tuple[Array, Array]:
         """The mean and variance of what reaches `layer`. A second sweep is about the first mean."""
         sums = Store(dict.fromkeys(("centre", 1, 2), TensorSpec(width, "float64")), self.device)
 
@@ -163,9 +177,10 @@ class Objective:
             axes, count = tuple(range(x.ndim - 1)), rows.count * math.prod(x.shape[1:-1])
             return None, {n: state[n] + Ops.sum_reduce(x**n, axes) / float(count) for n in (1, 2)}
 
-        run = self.sweep("Standardize", body, sums.views).over(
-            rows, piece_rows(self.model, rows.columns[0])
+        sweep = self.sweep(
+            "Standardize", body, sums.views, (self._scalers.index(layer), rows.count)
         )
+        run = sweep.over(rows, piece_rows(self.model, rows.columns[0]))
         run()
         centre = read(sums.views[1]).copy()
         sums.set_zero()

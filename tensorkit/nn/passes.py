@@ -31,7 +31,7 @@ class Pass:
 
     dtype: str
     values: Mapping[Any, Value]
-    clock: tuple[int, Value] | None = None
+    clock: tuple[Value, Value] | None = None
     built: list[Any] | None = None
     draws: int = 0
     updates: dict[Parameter, Value] = field(default_factory=dict)

@@ -16,6 +16,7 @@ from tensorkit.graph.function import remember
 from tensorkit.graph.kinds import kind_of
 from tensorkit.graph.routine import Routine
 from tensorkit.graph.trace import Value
+from tensorkit.nn.blueprint import blueprint
 from tensorkit.nn.component import Revision
 from tensorkit.nn.data import as_data, require_finite
 from tensorkit.nn.passes import Pass
@@ -44,7 +45,7 @@ class Predictor:
         self.revision = Revision(model.named_layers().values())
         self._model, self._device = model, model.device
         state = {each: each.view for each in model._tensors().values()}
-        self._routine = Routine("predict", self._forward, state)
+        self._routine = Routine("predict", self._forward, state, blueprint(model))
         self._check = Routine("predict", self._require_finite, {})
         self._rows: dict[Hashable, int] = {}
 

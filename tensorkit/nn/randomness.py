@@ -42,10 +42,9 @@ def _uniform(position: Expr, key: Expr) -> Expr:
 _KEY, _UNIFORM = Formula("key", _key, promotion="common"), Formula("uniform", _uniform)
 
 
-def uniform(shape: Sequence[int], dtype: str, seed: int, step: Value, draw: int) -> Value:
+def uniform(shape: Sequence[int], dtype: str, seed: Value, step: Value, draw: int) -> Value:
     """Numbers in [0, 1). Draws count from 1."""
-    trace = step.require_trace("uniform")
-    key = primitives.apply(_KEY, trace.lift(seed, "uniform"), step, trace.lift(draw, "uniform"))
+    key = primitives.apply(_KEY, seed, step, step.require_trace("uniform").lift(draw, "uniform"))
     positions = primitives.positions(shape, range(len(shape))).node
     return Value(Map((positions, key.node), positions.shape, dtype, _UNIFORM))
 

@@ -152,7 +152,7 @@ class _QuasiNewton(_FullBatch):
         super().__init__(optimizer, objective, memory, clock)
         specs = {f"grad.{name}": each.spec for name, each in objective.trained.items()}
         self._sums = Store(specs, objective.device)
-        self._sweep = objective.sweep("fit", self._add_gradient, self._sums.views)
+        self._sweep = objective.sweep("fit", self._add_gradient, self._sums.views, "gradient")
 
     def _add_gradient(self, state: State, batch: Sequence[Value]) -> Any:
         total, _ = self.objective.total("fit", state, batch)
@@ -239,7 +239,7 @@ class _GaussNewton(_FullBatch):
         self._places = np.concatenate([starts[x] + np.arange(x.spec.size) for x in trained])
         side = len(self._places) + 1
         self._sums = Store({"gram": TensorSpec((side, side), "float64")}, objective.device)
-        self._sweep = objective.sweep("fit", self._add_gram, self._sums.views)
+        self._sweep = objective.sweep("fit", self._add_gram, self._sums.views, "gram")
 
     def _add_gram(self, state: State, batch: Sequence[Value]) -> Any:
         """The products of the Jacobian's columns, with the residuals as one more column."""
