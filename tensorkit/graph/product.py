@@ -18,6 +18,7 @@ from tensorkit.graph.elementwise import copy, elementwise, pieces, store_results
 from tensorkit.graph.fusion import CHEAP
 from tensorkit.graph.recipe import Bound, Evaluator, Instruction, Recipe, loader_at
 from tensorkit.kernels.cells import cells
+from tensorkit.kernels.cpu.targets import running_target
 from tensorkit.kernels.kernel import Launch, kernel
 from tensorkit.kernels.language import Builder, Tensor, Variable
 from tensorkit.kernels.operand import Operand, merge_axes
@@ -279,7 +280,7 @@ def _wastes_lanes(bound: Bound, lanes: int) -> bool:
 def _on_cpu(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
     recipe, rest = bound.recipe, (bound.sources, bound.results, bound.numbers)
     *batch, height, width = bound.results[0].shape
-    extent, lanes = a.shape[-1], _VECTOR // max(4, ITEMSIZE[recipe.instructions[0].dtype])
+    extent, lanes = a.shape[-1], running_target().lanes(recipe.instructions[0].dtype)
     if _wastes_lanes(bound, lanes):
         yield from _unfused(a, b, bound)
         return
