@@ -79,3 +79,35 @@ def test_a_plan_outlives_the_eviction_of_its_kernel(monkeypatch):
     tk.compile(lambda x: x * x + x)(x)
     assert len(cache._kernels) == 1
     assert first(x).tolist() == [0, 0, 2, 6, 12]
+
+
+def test_a_warm_process_renders_no_built_in_kernel(run_python, tmp_path):
+    run_python(SCRIPT, TENSORKIT_CACHE_DIR=tmp_path)
+    without_rendering = "\n    from tensorkit.kernels.kernel import Launch; Launch.code = None"
+    run_python(without_rendering + SCRIPT, TENSORKIT_CACHE_DIR=tmp_path)
+
+
+@pytest.mark.parametrize("formula", ["x * {}", "Ops.if_then_else(x > {} / 2, x * {}, x * 3)"])
+def test_a_formula_that_changed_under_the_same_name_is_compiled_again(
+    run_python, tmp_path, formula
+):
+    script = """
+        import tensorkit as tk
+        from tensorkit import Ops
+        print(tk.scalar_op(lambda x: {}, name="add")(8.0))
+    """
+    for factor in (2, 5):
+        done = run_python(
+            script.format(formula.format(factor, factor)), TENSORKIT_CACHE_DIR=tmp_path
+        )
+        assert float(done.stdout) == 8 * factor
+
+
+def test_a_users_kernel_has_no_fingerprint_and_a_changed_package_another(tmp_path, monkeypatch):
+    assert tk.kernel(lambda k: None)().fingerprint() is None
+    monkeypatch.setattr(cache, "__file__", tmp_path / "kernels" / "cache.py")
+    digests = [cache.package_digest.__wrapped__()]
+    for text in ("one", "two"):
+        (tmp_path / "any.py").write_text(text)
+        digests.append(cache.package_digest.__wrapped__())
+    assert digests[0] is None and len(set(digests)) == 3

@@ -204,3 +204,13 @@ def test_softmaxes_at_extremes():
 def test_a_bad_axis_raises(name, axis):
     with pytest.raises((ValueError, TypeError), match=f"{name}.*ax"):
         FUNCTIONS[name][0](np.ones((2, 3)), axis)
+
+
+@pytest.mark.parametrize("width", [2, 15, 16, 17])
+def test_short_rows_give_the_same_bits_wherever_they_lie(width):
+    x = np.random.default_rng(0).normal(size=(531, width)).astype(np.float32)
+    weights = np.exp(x.astype(float))
+    result = tk.softmax(x)
+    assert_close(result, weights / weights.sum(1, keepdims=True), ulps=8)
+    assert np.array_equal(tk.softmax(x[519:521]), result[519:521])
+    assert np.array_equal(tk.softmax(x, out=x), result)
