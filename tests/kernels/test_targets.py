@@ -21,8 +21,15 @@ def every_op(x):
     return [op(*[x] * op.formula.arity) for op in ops]
 
 
+def product_with_many_constants(x):
+    y = x @ x.T
+    for number in range(2, 12):
+        y = Ops.sqrt(y * (number + 0.5) + number)
+    return y
+
+
 CASES = {
-    "product": (lambda x: x @ x.T, X),
+    "product": (product_with_many_constants, X),
     "transpose": (tk.transpose, X),
     "reduction": (Ops.sum_reduce, X),
     "column reduction": (lambda x: tk.argmax(x, axis=0), X),
@@ -70,14 +77,21 @@ def test_each_cpu_target_gets_its_own_vectors_and_needs_only_libm(launches, name
 
 
 @pytest.mark.parametrize(
-    ("name", "instruction", "count"),
-    [("avx512", "vfmadd", 24), ("avx2", "vfmadd", 12), ("arm64", "fmla", 24)],
+    ("name", "instruction", "rows", "vectors"),
+    [
+        ("avx512", "vfmadd", 8, 2),
+        ("avx512", "vfmadd", 8, 3),
+        ("avx2", "vfmadd", 6, 2),
+        ("avx2", "vfmadd", 4, 3),
+        ("arm64", "fmla", 8, 3),
+    ],
 )
 @pytest.mark.parametrize("launches", ["product"], indirect=True)
-def test_the_product_keeps_its_tile_in_registers(launches, name, instruction, count):
+def test_the_product_keeps_its_tile_in_registers(launches, name, instruction, rows, vectors):
+    launches[0].constants["vectors"] = vectors
     blocks = re.split(r"^\.?LBB\w+:", assembly(launches, name), flags=re.MULTILINE)
     (loop,) = [block.partition("\tj")[0] for block in blocks if instruction in block]
-    assert loop.count(instruction) == count
+    assert loop.count(instruction) == rows * vectors
     assert not re.search(r"[yz]mm\d+, -?\d*\(%r[sb]p\)", loop)
 
 
