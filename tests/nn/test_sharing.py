@@ -45,7 +45,7 @@ DIFFERENCES = {
     "subclass": (lambda x: {"model": Shifted(x)}, [1, 2]),
     "dtype": (lambda x: {"model": around(dtype=x)}, ["float32", "float64"]),
     "container": (lambda x: {"model": x(nn.Dense(3))}, [nn.Sequential, nn.Residual]),
-    "sharing": (lambda x: {"model": reused(x)}, ["aab", "aba", "abc"]),
+    "sharing": (lambda x: {"model": reused(x)}, ["aba", "abb", "abc"]),
     "dropout rate": (lambda x: {"model": around(nn.Dropout(x))}, [0.25, 0.5]),
     "seed": (lambda x: {"model": around(nn.Dropout(0.25)), "seed": x}, [0, 1]),
     "norm's epsilon": (lambda x: {"model": nn.LayerNorm(x)}, [1e-5, 0.1]),
