@@ -13,6 +13,7 @@ from typing import Any
 from tensorkit.core.nesting import flatten, static_key, unflatten
 from tensorkit.graph.function import Function
 from tensorkit.graph.kinds import is_tensor
+from tensorkit.graph.reach import Reach
 from tensorkit.graph.tape import StaleError, Tape
 from tensorkit.graph.trace import Value, current_trace
 from tensorkit.graph.watch import Watch
@@ -56,7 +57,7 @@ class Compiled(Function):
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._recordings: list[_Recording] = []
-        self._watch, self._traced_since = Watch(), 0
+        self._watch, self._traced_since = Watch(Reach(())), 0
 
     def __call__(self, *arguments: Any, out: Any = None, **keywords: Any) -> Any:
         if keywords:
@@ -144,7 +145,7 @@ class Compiled(Function):
         recordings = list(self._recordings)
         roots = [self._function, *(value for each in recordings for value in each.statics)]
         traces = [each.tape.constants() for each in recordings]
-        self._watch = Watch(roots, traces, self._watch, self._traced_since)
+        self._watch = Watch(Reach(roots), traces, self._watch, self._traced_since)
         return returned
 
 

@@ -1,12 +1,14 @@
 """Decides which nodes are stored, and gathers them into groups that run as one kernel each.
 
-A node is stored if it is a result, a reduction or a product, or is needed in memory by a view, a
-product or an operator. Every other `Map` is computed inside each group that uses it.
+A node is stored if it is a result, a reduction or a product, is needed in memory by a view, a
+product or an operator, or is too dear to repeat. Every other `Map` is computed inside each group
+that uses it. A stored node reaches memory only if another step reads it.
 """
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -27,6 +29,8 @@ __all__ = ["Group", "fuse"]
 
 # In instructions. A dearer expression is stored before it is broadcast, not computed again.
 CHEAP = 12
+# In instructions. A value with several uses is stored if it costs more, or reads four tensors.
+_REPEATED = 60
 # In instructions. A longer expression is cut, so that compile time grows in step with the program.
 _LONGEST = 3000
 # In elements. A row this short is still in the caches when a second pass reads it again.
@@ -174,17 +178,23 @@ def _choose_stored(order: list[Node], results: Sequence[Node]) -> tuple[set[Node
         if isinstance(node, View | Call | Product):
             stored.update(node.inputs)
     work: dict[Node, int] = {}
+    loads: dict[Node, set[Node]] = {}
+    uses = Counter(each for node in order for each in set(node.inputs))
     counted = 0
     for node in order:
         cost = 1
         if isinstance(node, Map):
             cost += node.formula.cost(tuple(each.dtype for each in (*node.inputs, node)))
         work[node], counted = ((1 << cost) - 1) << counted, counted + cost
+        loads[node] = set()
         for each in node.inputs:
             if isinstance(each, Map) and each not in stored:
-                limit = _LONGEST // 2 if each.shape == _domain(node) else CHEAP
-                if work[each].bit_count() > limit:
-                    stored.add(each)
-                else:
+                limit = _LONGEST // 2 if uses[each] == 1 else _REPEATED * (len(loads[each]) < 4)
+                if work[each].bit_count() <= (limit if each.shape == _domain(node) else CHEAP):
                     work[node] |= work[each]
+                    loads[node] |= loads[each]
+                    continue
+                stored.add(each)
+            if each.shape == node.shape != ():
+                loads[node].add(each)
     return stored, work

@@ -51,6 +51,14 @@ class Reach:
                     self._bind(functools.partial(namespace.__getitem__, name))
         self.is_complete = not self._pending
 
+    def is_library(self, module: str | None) -> bool:
+        package, layer, *_ = f"{module}.".split(".")
+        return layer in _OWN_LAYERS if package == "tensorkit" else package in _LIBRARIES
+
+    def hidden(self, value: Any) -> set[str]:
+        """The attributes of `value` that are never followed."""
+        return set()
+
     def has_changed(self) -> bool:
         """Whether a reference was rebound, or a container changed its length."""
         try:
@@ -69,7 +77,7 @@ class Reach:
             value = read()
         except (ValueError, AttributeError):  # A cell or a slot that is not filled.
             return
-        if not (isinstance(value, types.ModuleType) and _is_library(value.__name__)):
+        if not (isinstance(value, types.ModuleType) and self.is_library(value.__name__)):
             self.bindings.append((read, value))
             self._pending.append(value)
 
@@ -101,7 +109,7 @@ class Reach:
 
     def _visit_function(self, function: types.FunctionType) -> None:
         self._pending.append(getattr(function, "__wrapped__", None))
-        if _is_library(function.__module__):
+        if self.is_library(function.__module__):
             return
         self._pending += [function.__code__, function.__defaults__, function.__kwdefaults__]
         for name in _global_names(function.__code__).intersection(function.__globals__):
@@ -122,7 +130,7 @@ class Reach:
     def _visit_attributes(self, value: Any) -> None:
         kinds = value.__mro__ if isinstance(value, type) else type(value).__mro__
         for kind in kinds:
-            if not _is_library(kind.__module__):
+            if not self.is_library(kind.__module__):
                 self._namespaces.setdefault(id(kind), (vars(kind), set()))
                 for name, member in vars(kind).items():
                     if isinstance(member, types.MemberDescriptorType) and kind is not value:
@@ -137,7 +145,7 @@ class Reach:
         if type(value).__module__.startswith(("tensorkit.graph", "tensorkit.operators")):
             self._pending.append(own.get("__wrapped__"))
             return
-        self._namespaces[id(own)] = own, set()
+        self._namespaces[id(own)] = own, self.hidden(value)
         if not isinstance(value, types.ModuleType):
             # A new attribute may hide one of the class.
             self.sizes.append((own, len(own)))
@@ -148,8 +156,3 @@ def _global_names(code: types.CodeType) -> set[str]:
     inner = [_global_names(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     loads = (each for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
     return {each.argval for each in loads}.union(*inner)
-
-
-def _is_library(module: str | None) -> bool:
-    package, layer, *_ = f"{module}.".split(".")
-    return layer in _OWN_LAYERS if package == "tensorkit" else package in _LIBRARIES

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tensorkit.core.arrays import Array
 from tensorkit.core.storage import allocate
 from tensorkit.core.views import unwrap
 from tensorkit.graph.function import remember
-from tensorkit.graph.kinds import NUMPY, as_arguments
+from tensorkit.graph.kinds import NUMPY, Deviceless, as_arguments
 from tensorkit.graph.layout import common_device, regularize
 from tensorkit.graph.plan import Plan
 from tensorkit.graph.trace import Trace, Value
@@ -59,7 +61,7 @@ class Routine:
         identity: Hashable | None = None,
     ) -> None:
         self._name, self._build, self._identity = name, build, identity
-        self._state = {key: unwrap(each) for key, each in state.items()}
+        self._views, self._state = dict(state), {key: unwrap(x) for key, x in state.items()}
         self._describe = runtime().describe
         self._variants: dict[Hashable, Variant] = {}
 
@@ -84,16 +86,29 @@ class Routine:
         variant.run(inputs, results := tuple([make() for make in variant.allocators]))
         return results
 
+    def _captured(self, tensors: list[Any], others: tuple[Any, ...]) -> tuple[Array, ...]:
+        """As views of their own, whose shapes nobody else can change. A NumPy array that must go
+        to the GPU is copied once, so the routine's owner has to watch its contents."""
+        tensors = [x.view(Deviceless) if type(x) is np.ndarray else x for x in tensors]
+        arrays = map(unwrap, regularize(self._name, as_arguments(tensors, self._name, others)))
+        found = tuple(each.view() for each in arrays)
+        if any(np.may_share_memory(x, own) for x in found for own in self._state.values()):
+            raise ValueError(
+                f"{self._name}: reads a part of a parameter through another array, which would "
+                "hide it from the gradient; index or convert it inside the function, from "
+                "layer.weight"
+            )
+        return found
+
     def _plan(self, inputs: tuple[Any, ...]) -> _Planned:
         name, trace = self._name, Trace()
         with trace.active():
             values = list(map(trace.argument, inputs))
             state = {key: trace.argument(each) for key, each in self._state.items()}
+            trace.aliases = {id(self._views[key]): value for key, value in state.items()}
             results, updates = self._build(state, *values)
         fixed = tuple(self._state.values())
-        captured = as_arguments([each for each, _ in trace.captured.values()], name, inputs, fixed)
-        # Views of their own, whose shapes nobody else can change.
-        captured = tuple(unwrap(each).view() for each in regularize(name, captured))
+        captured = self._captured([each for each, _ in trace.captured.values()], inputs + fixed)
         arguments = list(map(unwrap, inputs + fixed + captured))
         positions = {key: position for position, key in enumerate(self._state)}
         updated = [positions[key] for key in updates]

@@ -35,6 +35,8 @@ class Trace:
     def __init__(self) -> None:
         self.arguments: list[Argument] = []
         self.captured: dict[int, tuple[Any, Value]] = {}
+        # By `id`, the values that stand for tensors which are arguments already.
+        self.aliases: dict[int, Value] = {}
         self.checks: list[Check] = []
         self.tape: Tape | None = None
         self.is_on_gpu = False
@@ -80,6 +82,8 @@ class Trace:
             return Value(Constant((), (), dtype_name(operand.dtype, operation), operand.item()))
         if isinstance(operand, int | float):
             return Value(Constant((), (), number_dtype(operand), operand), operand)
+        if id(operand) in self.aliases:
+            return self.aliases[id(operand)]
         if id(operand) not in self.captured:
             array = as_argument(operand, operation)
             check_array(unwrap(array), operation)

@@ -25,7 +25,8 @@ _REWRITES_TO_CLEAR = 2
 
 
 class Watch:
-    """Watches the references that `roots` can reach. `traces` holds the constants of each trace.
+    """Watches the references within `reach`. `traces` holds the constants of each trace, or is
+    `None` if they are not known, and then the contents of every array are watched.
 
     The program reads a captured array at each call, so its contents may change. But a constant
     that Python computed, as in `x / w.sum()`, may have come from any array in reach, whose contents
@@ -38,19 +39,23 @@ class Watch:
 
     def __init__(
         self,
-        roots: Iterable[Any] = (),
-        traces: Sequence[Sequence[Any]] = ((),),
+        reach: Reach,
+        traces: Sequence[Sequence[Any]] | None = ((),),
         earlier: Watch | None = None,
-        since: int = 0,
+        since: int = 1,
     ) -> None:
         self._since = since
-        self._reach = reach = Reach(roots)
+        self._reach = reach
         self._is_blind = not reach.is_complete
         self._contents: dict[int, tuple[Any, bytes]] = {}
         self._rewrites: dict[int, tuple[Any, int]] = {}
         self._fingerprints: list[list[Hashable]] = []
         try:
-            self._watch_contents(reach, traces, earlier)
+            if traces is None:
+                readable = (x for x in reach.tensors if self._may_be_read(_memory(x)))
+                self._contents = {id(x): (x, _values(x).tobytes()) for x in readable}
+            else:
+                self._watch_contents(reach, traces, earlier)
         except (ValueError, RuntimeError):  # A tensor that cannot be read.
             self._is_blind = True
 
@@ -61,6 +66,11 @@ class Watch:
             if not _holds(_values(tensor), before):
                 return True
         return self._is_blind
+
+    def _may_be_read(self, array: Array) -> bool:
+        if not isinstance(array, DeviceArray):
+            return True
+        return bool(array.memory.streams) or array.memory.read_at >= self._since
 
     def _watch_contents(
         self, reach: Reach, traces: Sequence[Sequence[Any]], earlier: Watch | None
@@ -78,9 +88,7 @@ class Watch:
         is_as_before = earlier is not None and self._fingerprints[-1] in earlier._fingerprints
         read = [_memory(each) for constants in traces for each in constants if is_tensor(each)]
         for tensor, array in zip(reach.tensors, known, strict=True):
-            if isinstance(array, DeviceArray) and not (
-                array.memory.streams or array.memory.read_at >= self._since
-            ):
+            if not self._may_be_read(array):
                 continue
             is_small, is_read = array.nbytes <= _MAX_COMPARED_BYTES, _shares(array, read)
             # One that the program does not read may still have decided a branch.

@@ -17,7 +17,7 @@ from tensorkit.graph.layout import regularize
 from tensorkit.graph.primitives import convert, refuse_where
 from tensorkit.graph.trace import Value
 
-__all__ = ["as_data", "as_samples", "place", "require_finite", "split"]
+__all__ = ["as_data", "as_samples", "column_names", "in_order", "place", "require_finite", "split"]
 
 
 def as_data(operation: str, name: str, given: Any) -> Array:
@@ -34,14 +34,36 @@ def as_data(operation: str, name: str, given: Any) -> Array:
     return regular
 
 
+def column_names(x: Any) -> list[str] | None:
+    """Those of a data frame, if they are all different strings."""
+    names = list(getattr(x, "columns", ()))
+    is_named = names and len({name for name in names if isinstance(name, str)}) == len(names)
+    return list(map(str, names)) if is_named else None
+
+
+def in_order(operation: str, x: Any, names: list[str] | None) -> Any:
+    """`x`, with its columns in the order of `names` if both have names."""
+    if names is None or (found := column_names(x)) is None or found == names:
+        return x
+    if set(found) != set(names):
+        raise ValueError(
+            f"{operation}: x lacks the columns {[n for n in names if n not in found]} and has the "
+            f"new ones {[n for n in found if n not in names]}; a frame must have those that the "
+            "model was built for, so rename them or pass an array"
+        )
+    return x[names]
+
+
 def _widened(operation: str, name: str, array: Array) -> Array:
     if array.dtype.kind in "iuf":
         exact = next((x for x in ("int32", "int64") if np.can_cast(array.dtype, x)), "float64")
         return array.astype(exact)
     if array.dtype.kind not in "OSUT":
         raise DTypeError(f"{operation}: {name} must hold real numbers, not {array.dtype}")
-    for index, value in np.ndenumerate(array):
-        if isinstance(value, str | bytes | complex) or not hasattr(value, "__float__"):
+    kinds = set(map(type, array.flat))
+    bad = {x for x in kinds if issubclass(x, str | bytes | complex) or not hasattr(x, "__float__")}
+    for index, value in np.ndenumerate(array) if bad else ():
+        if type(value) in bad:
             raise DTypeError(
                 f"{operation}: {name} has {value!r} at {place(index)}; it must hold numbers, so "
                 "encode text and fill in missing values first"
@@ -49,9 +71,11 @@ def _widened(operation: str, name: str, array: Array) -> Array:
     return array.astype(np.float64)
 
 
-def as_samples(operation: str, x: Any, y: Any, weights: Any = None) -> tuple[Array, ...]:
+def as_samples(
+    operation: str, x: Any, y: Any, weights: Any, names: list[str] | None
+) -> tuple[Array, ...]:
     """Inputs, targets and any weights, with the same number of rows, which is not zero."""
-    arrays = as_data(operation, "x", x), as_data(operation, "y", y)
+    arrays = as_data(operation, "x", in_order(operation, x, names)), as_data(operation, "y", y)
     count = arrays[0].shape[0]
     if not count or count != arrays[1].shape[0]:
         raise ValueError(
@@ -110,7 +134,7 @@ def split(
     order = np.lexsort(np.stack([random.random(count), keys]))
     is_held = np.zeros(count, bool)
     is_held[order[(np.arange(held) * count + random.integers(count)) // max(held, 1)]] = True
-    if is_classes:
+    if is_classes and (keys == keys.round()).all():
         is_held[order[_first_of_lost_classes(keys[order], is_held[order])]] = False
     if not is_held.any():
         raise ValueError(f"fit: {count} rows are too few to set a share of {share} aside")

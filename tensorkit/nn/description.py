@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 
 from tensorkit.core.arrays import Array
+from tensorkit.core.dtypes import DTYPES
+from tensorkit.core.nesting import flatten, map_nested
 from tensorkit.graph.kinds import as_argument, is_tensor
 from tensorkit.nn.component import Component
 from tensorkit.nn.parameter import read
 
 __all__ = ["Decoder", "Encoder", "UnknownNameError"]
+
+MAX_COMPONENTS = 20_000
 
 
 class UnknownNameError(ValueError):
@@ -26,7 +30,8 @@ class Encoder:
         self._built_in = {id(each): name for name, each in built_in.items()}
         self._tensors = tensors
         self._numbers: dict[Component, int] = {}
-        self._custom: dict[str, Any] = {}
+        self._arrays: dict[int, str] = {}
+        self.custom: dict[str, Any] = {}
 
     def __call__(self, value: Any) -> Any:
         if value is None or type(value) in (bool, int, float, str):
@@ -42,14 +47,13 @@ class Encoder:
         if isinstance(value, dict):
             return {"dict": [[self(key), self(each)] for key, each in value.items()]}
         if is_tensor(value):
-            self._tensors[name := f"argument/{len(self._tensors)}"] = read(
-                as_argument(value, "save")
-            )
+            name = self._arrays.setdefault(id(value), f"argument/{len(self._arrays)}")
+            self._tensors[name] = read(as_argument(value, "save"))
             return {"tensor": name}
         if callable(value):
             return self._name(value)
         raise ValueError(
-            f"save: a file cannot hold the argument {value!r}; layers must be made from numbers, "
+            f"save: a file cannot hold {value!r}; layers must be made from numbers, "
             "strings, arrays, named functions, layers and containers of those, or else be pickled"
         )
 
@@ -57,7 +61,7 @@ class Encoder:
         if id(value) in self._built_in:
             return {"built_in": self._built_in[id(value)]}
         name = getattr(value, "__name__", type(value).__name__)
-        if self._custom.setdefault(name, value) is not value:
+        if self.custom.setdefault(name, value) is not value:
             raise ValueError(
                 f"save: two different classes or functions are named {name!r}, so a file could "
                 "not tell them apart; define each with a name of its own"
@@ -67,14 +71,39 @@ class Encoder:
     def _component(self, value: Component) -> dict[str, Any]:
         if value in self._numbers:
             return {"same": self._numbers[value]}
-        positional, keywords = value.arguments()
+        positional, keywords = value._arguments()
         described = {
             "class": self._name(type(value)),
             "arguments": list(map(self, positional)),
             "keywords": {name: self(each) for name, each in keywords.items()},
         }
         self._numbers[value] = len(self._numbers)
+        if not value._is_built_in():
+            live = {name: getattr(value, name) for name in value._live}
+            described["attributes"] = {
+                name: self(each)
+                for name, each in (value._settings() | live).items()
+                if name in value._reassigned or self._is_worth_holding(each)
+            }
         return described
+
+    def _is_worth_holding(self, attribute: Any) -> bool:
+        """A constructor is trusted to make again what is not data, unless a part has changed."""
+        parts, seen = flatten(attribute)[0], set()
+        for part in parts:
+            if isinstance(part, Component) and part not in seen:
+                if part._reassigned or not part._is_built_in():
+                    return True
+                seen.add(part)
+                parts += flatten(part._settings())[0]
+        return all(isinstance(each, Component) or self._is_data(each) for each in parts)
+
+    def _is_data(self, value: Any) -> bool:
+        if is_tensor(value):
+            return as_argument(value, "save").dtype.name in DTYPES
+        return (
+            value is None or type(value) in (bool, int, float, str) or id(value) in self._built_in
+        )
 
 
 class Decoder:
@@ -83,6 +112,33 @@ class Decoder:
     ) -> None:
         self._built_in, self._custom, self._tensors = built_in, custom, tensors
         self._made: list[Component] = []
+        self._attributes: dict[Component, dict[str, Any]] = {}
+        # How many components the description stands for so far, and how many each one does.
+        self._count = 0
+        self._sizes: dict[Component, int] = {}
+
+    def restore_attributes(self, component: Component) -> None:
+        """As they were described, whatever the constructor or `setup` has made of them."""
+        vars(component).update(map_nested(lambda x: x, self._attributes.get(component, {})))
+
+    def _add(self, count: int) -> None:
+        self._count += count
+        if self._count > MAX_COMPONENTS:
+            raise ValueError(f"it uses layers more than {MAX_COMPONENTS} times, which is the limit")
+
+    def _component(self, kind: type[Component], described: dict[str, Any]) -> Component:
+        before = self._count
+        self._add(1)
+        positional = list(map(self, described["arguments"]))
+        made = kind(*positional, **{name: self(x) for name, x in described["keywords"].items()})
+        self._made.append(made)
+        self._sizes[made] = self._count - before
+        attributes = described.get("attributes", {})
+        if attributes and (made._is_built_in() or made._records.keys() & attributes):
+            raise ValueError(f"it may not set {list(attributes)} in {kind.__name__}")
+        self._attributes[made] = {name: self(each) for name, each in attributes.items()}
+        self.restore_attributes(made)
+        return made
 
     def __call__(self, described: Any) -> Any:
         match described:
@@ -97,17 +153,18 @@ class Decoder:
             case {"tensor": str(name)}:
                 return self._tensors[name]
             case {"same": int(number)}:
+                self._add(self._sizes[self._made[number]])
                 return self._made[number]
-            case {"built_in": str(name)}:
+            case {"built_in": str(name)} if name in self._built_in:
                 return self._built_in[name]
+            case {"built_in": str(name)}:
+                raise ValueError(f"it uses {name!r}, which only a newer tensorkit may have")
             case {"custom": str(name)} if name in self._custom:
                 return self._custom[name]
             case {"custom": str(name)}:
                 raise UnknownNameError(name)
-            case {"class": name, "arguments": list(positional), "keywords": dict(keywords)}:
+            case {"class": name, "arguments": list(), "keywords": dict()}:
                 kind = self(name)
                 if isinstance(kind, type) and issubclass(kind, Component):
-                    made = kind(*map(self, positional), **{k: self(x) for k, x in keywords.items()})
-                    self._made.append(made)
-                    return made
+                    return self._component(kind, described)
         raise ValueError(f"it has a part that is not understood, {described!r:.80}")

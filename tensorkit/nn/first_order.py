@@ -149,7 +149,7 @@ class Adam(FirstOrder):
 
 
 def _not_finite(_: tuple[int, ...], loss: float) -> ValueError:
-    found = "the gradient is not finite" if math.isfinite(loss) else f"the loss is {loss}"
+    found = "the update is not finite" if math.isfinite(loss) else f"the loss is {loss}"
     return ValueError(
         f"step: {found}, so no weight was changed; scale the data or lower the learning rate"
     )
@@ -163,6 +163,7 @@ class Descent:
     ) -> None:
         self._optimizer, self._objective, self._clock = optimizer, objective, clock
         write(seed := storage.allocate((), "int64", objective.device), clock.seed)
+        write(memory.views["step"], clock.steps)
         state = {**memory.views, "seed": seed}
         self.sweep = objective.sweep("fit", self._update, state, "update")
         self._loss = storage.allocate((), "float64", objective.device)
@@ -185,7 +186,9 @@ class Descent:
         if is_checked or optimizer.clip_norm:
             square = sum((Ops.sum_reduce(Ops.sqr(convert(x, "float64"))) for x in grads), 0.0)
         if is_checked:
-            refuse_where(~(abs(total) + square < math.inf), total, _not_finite)
+            length = convert(rate * Ops.sqrt(square), objective.dtype)
+            kept = sum(Ops.sum_reduce(each) for each in run.updates.values())
+            refuse_where(~(abs(total + length + kept) < math.inf), total, _not_finite)
         if optimizer.clip_norm:
             factor = Ops.min(optimizer.clip_norm / (Ops.sqrt(square) + 1e-6), 1)
             grads = [grad * convert(factor, objective.dtype) for grad in grads]
@@ -203,7 +206,7 @@ class Descent:
     def step(self, x: Any, y: Any, weights: Any) -> float:
         rate, clock = self._optimizer.learning_rate, self._clock
         if type(rate) is not float or not 0 <= rate < math.inf:
-            rate = np.asarray(rates(rate, clock.steps, 1, None)).item()
+            rate = np.asarray(rates(rate, clock.steps - clock.first_step, 1, None)).item()
         inputs: tuple[Any, ...] = rate, unwrap(x), unwrap(y)
         if weights is not None or (variant := self.routine.known(inputs)) is None:
             inputs = rate, *self.batch(x, y, weights)
@@ -214,7 +217,10 @@ class Descent:
 
     def batch(self, x: Any, y: Any, weights: Any) -> list[Any]:
         """The arrays of a step, on the device."""
-        objective, given = self._objective, as_samples("step", x, y, weights)
+        objective, given = (
+            self._objective,
+            as_samples("step", x, y, weights, self._objective.model._columns),
+        )
         columns = [storage.moved(each, objective.device, "step") for each in given[:2]]
         if not self._is_scaled:
             objective.standardize(
@@ -231,7 +237,8 @@ class Descent:
 
         def epoch(advance: Callable[[float], None] | None) -> float:
             nonlocal constant
-            found = rates(self._optimizer.learning_rate, clock.steps, count, clock.epochs)
+            steps, epochs = clock.steps - clock.first_step, clock.epochs - clock.first_epoch
+            found = rates(self._optimizer.learning_rate, steps, count, epochs)
             if not (isinstance(found, float) and found == constant):
                 write(table, found)
                 constant = found if isinstance(found, float) else None

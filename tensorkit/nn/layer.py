@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from tensorkit.core.devices import check_device
 from tensorkit.core.dtypes import DTypeLike, dtype_name
+from tensorkit.core.nesting import flatten
 from tensorkit.core.shape import Shape, ShapeLike, integer
 from tensorkit.core.spec import TensorSpec
 from tensorkit.core.views import TensorView
+from tensorkit.graph.kinds import is_tensor
 from tensorkit.graph.primitives import broadcast, convert
 from tensorkit.graph.trace import Trace, Value, current_trace
 from tensorkit.kernels.cache import COMPILING
 from tensorkit.nn.component import Component, Revision
-from tensorkit.nn.data import as_data
+from tensorkit.nn.data import as_data, column_names
 from tensorkit.nn.parameter import Parameter, Store, write
 from tensorkit.nn.passes import Pass, current_pass, placeholder
 from tensorkit.nn.prediction import Predictor
@@ -43,14 +46,26 @@ class Layer(Component):
     # Whether `forward` gets its input as it comes, rather than in the model's dtype.
     keeps_dtype = False
 
+    # Whether its output has the dtype of its input, so that a later layer decides which that is.
+    _only_rearranges = False
+    # The settings that decide its parameters.
+    _structural: tuple[str, ...] = ()
+
+    _records: ClassVar[dict[str, Any]] = {
+        **Component._records,
+        **dict.fromkeys(["_dtype", "_seed", "_input", "_columns", "_store", "_predictor"]),
+        "_parameters": {},
+        "_device": "cpu",
+    }
     _parameters: dict[str, Parameter]
-    _dtype: str | None = None
-    _device = "cpu"
-    _seed: int | None = None
-    # What it was built for, with a batch of 1.
-    _input: TensorSpec | None = None
-    _store: Store | None = None
-    _predictor: Predictor | None = None
+    _dtype: str | None
+    _device: str
+    _seed: int | None
+    # What it was built for, with a batch of 1; and the names of the columns, if it had those.
+    _input: TensorSpec | None
+    _columns: list[str] | None
+    _store: Store | None
+    _predictor: Predictor | None
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
         self = super().__new__(cls, *arguments, **keywords)
@@ -96,7 +111,7 @@ class Layer(Component):
         return (current_pass.get() or Pass("float32", {})).uniform(Shape(shape))
 
     def _building(self, operation: str) -> Pass:
-        if (run := current_pass.get()) is None or run.built is None:
+        if (run := current_pass.get()) is None or not run.is_building:
             raise ValueError(f"{type(self).__name__}: call self.{operation} in setup(self, shape)")
         return run
 
@@ -112,6 +127,8 @@ class Layer(Component):
             vars(self).pop(name, None)
             self._parameters[name] = value
         elif (parameter := vars(self).get("_parameters", {}).get(name)) is None:
+            if name not in self._records:
+                self._check_setting(name, value)
             super().__setattr__(name, value)
         elif (run := current_pass.get()) is None:
             parameter.view.fill(value)
@@ -124,6 +141,17 @@ class Layer(Component):
             spec, value = parameter.spec, run.clock[1].require_trace(name).lift(value, name)
             run.updates[parameter] = broadcast(convert(value, spec.dtype_name), spec.shape, name)
 
+    def _check_setting(self, name: str, value: Any) -> None:
+        rule = None
+        if any(isinstance(each, Parameter) for each in flatten(value)[0]):
+            rule = "each parameter needs an attribute of its own; use setattr for a series of them"
+        elif self._input is not None and name in self._structural:
+            rule = "it decided the parameters; make a new layer"
+        elif self._input is None and self._is_built_in() and is_tensor(value) and np.ndim(value):
+            rule = "there are no parameters yet; call build(x) first"
+        if rule:
+            raise ValueError(f"{type(self).__name__}: cannot assign to {name}: {rule}")
+
     def __call__(self, x: Any, *others: Any, **options: Any) -> Any:
         """Inside a model or a compiled function, the traced output. Elsewhere it is `predict`."""
         if (run := current_pass.get()) is None:
@@ -131,7 +159,7 @@ class Layer(Component):
                 return self.predict(x, *others, **options)
             return self.apply({}, x, *others, **options)
         x = run.inputs[self] = x if self.keeps_dtype else cast(x, run.dtype)
-        if self._input is None and run.built is not None:
+        if self._input is None and run.is_building:
             self._set_up(run, TensorSpec((1, *x.shape[1:]), x.dtype))
         if self._input is None:
             raise ValueError(
@@ -148,11 +176,9 @@ class Layer(Component):
         return result
 
     def _set_up(self, run: Pass, spec: TensorSpec) -> None:
-        assert run.built is not None
-        run.built.append(self)
-        self._input, self._dtype, before = spec, run.dtype, self._reassigned
+        self._input, self._dtype, before = spec, run.dtype, (self._reassigned, self._scratch)
         self.setup(spec.shape)
-        self._reassigned = before
+        self._reassigned, self._scratch = before
 
     # What a model offers.
 
@@ -174,7 +200,7 @@ class Layer(Component):
         return {name: layer for layer, name in found.items()}
 
     def _members(self) -> Iterator[tuple[Any, Any]]:
-        return ((name, value) for name, value in vars(self).items() if name != "_given")
+        return ((name, value) for name, value in vars(self).items() if name not in self._records)
 
     def _tensors(self) -> dict[str, Parameter]:
         """By name, with the trained ones first."""
@@ -216,36 +242,49 @@ class Layer(Component):
     @property
     def device(self) -> str:
         views = (each.view for each in self._tensors().values())
-        return next((view.device for view in views if view is not None), self._device)
+        wanted = max(layer._device for layer in self.named_layers().values())
+        return next((view.device for view in views if view is not None), wanted)
 
     def build(self, x: Any, *, seed: int | None = None) -> Layer:
         """Makes the parameters that it lacks, for data like `x` or for a `TensorSpec`."""
         seed = self._seed if seed is None else integer(seed, "build", "the seed", minimum=0)
         example = x if isinstance(x, TensorSpec) else as_data("build", "x", x)
-        with COMPILING:
-            contextvars.Context().run(self._build, TensorSpec(example.shape, example.dtype), seed)
+        spec = TensorSpec(example.shape, example.dtype)
+        with COMPILING, self._tentatively(x) as is_complete:
+            if not is_complete:
+                contextvars.Context().run(self._build, spec, seed)
         return self
 
-    def _build(self, spec: TensorSpec, seed: int | None) -> None:
-        built: list[Layer] = []
-        dtypes = {layer: layer._dtype for layer in self.named_layers().values()}
-        if all(layer._input is not None for layer in dtypes):
-            return
+    @contextlib.contextmanager
+    def _tentatively(self, x: Any) -> Iterator[bool]:
+        """Undoes what the block builds for `x` if it fails. Gives whether all is built already."""
+        unbuilt = {each: each._dtype for each in self.named_layers().values() if not each._input}
+        if self in unbuilt:
+            self._columns = column_names(x) or self._columns
         try:
-            for is_training in (False, True):
-                self._trace(spec, is_training, built)
-            if built:
-                self._place(self.device, np.random.default_rng(seed))
+            yield not unbuilt
         except BaseException:
-            for layer in built:
-                layer._input, layer._dtype, layer._parameters = None, dtypes.get(layer), {}
+            for layer, dtype in unbuilt.items():
+                layer._input, layer._dtype, layer._parameters, layer._columns = (
+                    None,
+                    dtype,
+                    {},
+                    None,
+                )
+                Revision.advance()
             raise
 
-    def _trace(self, spec: TensorSpec, is_training: bool, built: list[Layer]) -> Pass:
+    def _build(self, spec: TensorSpec, seed: int | None) -> None:
+        for is_training in (False, True):
+            self._trace(spec, is_training)
+        if any(each.view is None for each in self._tensors().values()):
+            self._place(self.device, np.random.default_rng(seed))
+
+    def _trace(self, spec: TensorSpec, is_training: bool) -> Pass:
         """A pass that finds the shapes and sets up new layers."""
         with Trace().active():
             clock = (placeholder((), "int64"), placeholder((), "int64")) if is_training else None
-            with Pass(self.dtype.name, {}, clock, built).active() as run:
+            with Pass(self.dtype.name, {}, clock, is_building=True).active() as run:
                 self._output(placeholder(spec.shape, spec.dtype_name))
         return run
 
@@ -272,7 +311,9 @@ class Layer(Component):
                 Revision.advance()
             for each, view in store.views.items():
                 each.view, each.initial = view, None
-        self._store, self._device = store, device
+        self._store = store
+        for layer in self.named_layers().values():
+            layer._device = device
         return store
 
     def to(self, device: str) -> Layer:
@@ -284,8 +325,10 @@ class Layer(Component):
         """The last layer's output for each row of `x`, as an array of the same kind and device."""
         predictor = self._predictor
         if predictor is None or predictor.revision.is_stale():
-            self.build(as_data("predict", "x", x))
-            predictor = self._predictor = Predictor(self)
+            with self._tentatively(x):
+                self.build(as_data("predict", "x", x))
+                predictor = self._predictor = Predictor(self)
+                return predictor.predict(x)
         return predictor.predict(x)
 
     def apply(self, parameters: Mapping[str, Any], x: Any, *others: Any, **options: Any) -> Any:

@@ -74,7 +74,7 @@ class Sequential(Layer):
 
     @property
     def keeps_dtype(self) -> bool:  # type: ignore[override]
-        return bool(self.layers) and self.layers[0].keeps_dtype
+        return next((each.keeps_dtype for each in self.layers if not each._only_rearranges), False)
 
     def _members(self) -> Iterator[tuple[Any, Any]]:
         yield from enumerate(self.layers)
@@ -90,7 +90,11 @@ class Sequential(Layer):
 
     def __getitem__(self, index: Any) -> Any:
         """One layer, or a model that shares a slice of them."""
-        return Sequential(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
+        if not isinstance(index, slice):
+            return self.layers[index]
+        part = Sequential(*self.layers[index], dtype=self._dtype)
+        part._input = part.layers[0]._input if part.layers else None
+        return part
 
 
 class Residual(Sequential):
@@ -123,6 +127,8 @@ class Activation(Layer):
 class Dense(Layer):
     """activation(x @ weight + bias) over the last axis, from Glorot-uniform weights and zeros."""
 
+    _structural = "units", "use_bias"
+
     def __init__(
         self, units: int, activation: Any = None, *, use_bias: bool = True, dtype: DTypeLike = None
     ) -> None:
@@ -144,6 +150,8 @@ class Dense(Layer):
 
 class PReLU(Layer):
     """x where it is positive, else slope * x, with a learned slope for each channel or for all."""
+
+    _structural = ("shared",)
 
     def __init__(
         self, initial: float = 0.25, *, shared: bool = False, dtype: DTypeLike = None
@@ -190,6 +198,7 @@ class Embedding(Layer):
     """A learned vector of `units` for each index below `count`, as a new last axis."""
 
     keeps_dtype = True
+    _structural = "count", "units"
 
     def __init__(self, count: int, units: int, *, dtype: DTypeLike = None) -> None:
         super().__init__(dtype=dtype)
@@ -209,12 +218,16 @@ class Embedding(Layer):
 class Flatten(Layer):
     """Each sample as one row."""
 
+    keeps_dtype = _only_rearranges = True
+
     def forward(self, x: Any) -> Any:
         return x.reshape(x.shape[0], math.prod(x.shape[1:]))
 
 
 class TransformPath(Layer):
     """`tk.transform_path` of inputs of shape (batch, ..., length, channels)."""
+
+    keeps_dtype = _only_rearranges = True
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorkit.core.dtypes import FLOATS
 from tensorkit.core.errors import BoundsError, DTypeError
+from tensorkit.graph.node import Map, ancestors
 from tensorkit.graph.primitives import convert, positions, refuse_where
 from tensorkit.graph.trace import Value
 from tensorkit.nn.component import Component, real
@@ -142,7 +143,7 @@ class Custom(Loss):
         return convert(y, output.node.dtype) if y.node.dtype in FLOATS else y
 
     def values(self, output: Value, target: Value) -> Any:
-        found = self.function(output, target)
+        found = self._compared(output, target)
         is_float = isinstance(found, Value) and found.node.dtype in FLOATS
         if not is_float or found.shape[:1] not in ((), output.shape[:1]):
             raise ValueError(
@@ -150,6 +151,33 @@ class Custom(Loss):
                 f"but for outputs of shape {tuple(output.shape)} it gave {found!r}"
             )
         return found
+
+    def _compared(self, output: Value, target: Value) -> Any:
+        """One target a row comes as (n, 1) or as (n,), whichever the function lines up with."""
+        count, trace = output.shape[0], output.require_trace(self.name)
+        forms, mark = [target], trace.mark()
+        if target.shape in ((count,), (count, 1)):
+            forms.append(target[:, None] if target.ndim == 1 else target[:, 0])
+        for form in forms:
+            found = self.function(output, form)
+            if not (isinstance(found, Value) and _pairs_rows(found, output, target)):
+                return found
+            trace.rewind(mark)
+        raise ValueError(
+            f"{self.name}: combines shapes ({count}, 1) and ({count},), which pairs every sample "
+            "with every other; give both the same shape, or write b[None, :] if that is meant"
+        )
+
+
+def _pairs_rows(result: Value, *data: Value) -> bool:
+    """Whether a column and a vector that both come from `data` broadcast against each other."""
+    count, derived = data[0].shape[0], {each.node for each in data}
+    for node in ancestors([result.node]) if count > 1 else ():
+        if shapes := {each.shape for each in node.inputs if each in derived}:
+            derived.add(node)
+        if isinstance(node, Map) and shapes >= {(count,), (count, 1)}:
+            return True
+    return False
 
 
 _BY_NAME = {x.name: x for x in (Squared, Absolute, Huber, CrossEntropy, BinaryCrossEntropy)}

@@ -99,7 +99,10 @@ class Standardize(Layer):
         deviation = np.sqrt(np.maximum(variance, 0))
         epsilon = np.finfo(dtype if dtype == "float32" else "float64").eps
         is_varied = deviation > _ROUNDINGS * epsilon * abs(centre)
-        write(self.scale, is_varied / np.where(is_varied, deviation, 1))
+        # One batch does not show that a channel is constant.
+        write(
+            self.scale, (is_varied | (stage == self.FROM_STEP)) / np.where(is_varied, deviation, 1)
+        )
         write(self.mean, centre)
         write(self.stage, stage)
 

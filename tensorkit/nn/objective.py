@@ -46,12 +46,16 @@ class Objective:
         self.model, self.loss = model, loss
         self.dtype, self.device = model.dtype.name, model.device
         self.store = model._place(self.device)
-        self.revision = Revision([*model.named_layers().values(), loss, *others])
+        self.revision = Revision(
+            [*model.named_layers().values(), loss, *others], self.store.views.values()
+        )
         self._blueprint = blueprint(model, loss, *others)
         self.trained = {name: x for name, x in model._tensors().items() if x.is_trained}
         count = get_aligned_bytes([each.spec for each in self.trained.values()])
         spec = TensorSpec(count // np.dtype(self.dtype).itemsize, self.dtype)
         self.flat: Array = unwrap(self.store.buffer.view(spec))
+        kept = (view for x, view in self.store.views.items() if not x.is_trained)
+        self._changing = [self.flat, *(unwrap(x) for x in kept if x.dtype == self.dtype)]
         self._checks: dict[str, Routine] = {}
         self._scalers = [x for x in model.named_layers().values() if isinstance(x, Standardize)]
 
@@ -75,7 +79,8 @@ class Objective:
     ) -> tuple[Value, Pass]:
         """The sum over the batch of each sample's weighted mean loss, in float64."""
         output, target, run = self.forward(operation, state, batch, clock)
-        values = self.loss.values(output, target)
+        with Pass(self.dtype, state, is_open=True).active():
+            values = self.loss.values(output, target)
         if batch[2:]:
             if not values.ndim:
                 raise ValueError(
@@ -155,13 +160,13 @@ class Objective:
         return lambda: run() / rows.count
 
     def is_finite(self) -> bool:
-        return math.isfinite(float(read(Ops.sum_reduce(self.flat))))
+        return all(math.isfinite(float(read(Ops.sum_reduce(each)))) for each in self._changing)
 
     def standardize(self, operation: str, rows: Rows, stage: int) -> None:
         """Sets each `Standardize` that awaits data of this stage, in the order of the flow."""
         if waiting := [x for x in self._scalers if x.awaits(stage)]:
             x = self.checked(operation, rows.columns)[0]
-            inputs = self.model._trace(TensorSpec(x.shape, x.dtype), False, []).inputs
+            inputs = self.model._trace(TensorSpec(x.shape, x.dtype), False).inputs
             for layer in (each for each in inputs if each in waiting):
                 moments = self._moments(layer, rows, inputs[layer].node.shape[-1])
                 layer.adopt(*moments, inputs[layer].node.dtype, stage)

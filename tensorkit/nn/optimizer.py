@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -25,6 +27,9 @@ class Clock:
     seed: int
     steps: int = 0
     epochs: int = 0
+    # The counts at which the optimizer took over, from which its schedule runs.
+    first_step: int = 0
+    first_epoch: int = 0
 
 
 class Stop(Exception):
@@ -47,6 +52,18 @@ class Optimizer(Component):
 
     def __init__(self, l2: float) -> None:
         self.l2 = real(l2, type(self).__name__, "l2")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_built_in() and name not in self._records and name not in self._names():
+            raise AttributeError(
+                f"{type(self).__name__}: has no setting {name!r}, only {', '.join(self._names())}"
+            )
+        super().__setattr__(name, value)
+
+    @classmethod
+    @functools.cache
+    def _names(cls) -> list[str]:
+        return list(inspect.signature(cls.__init__).parameters)[1:]
 
     def memory(self, objective: Objective) -> dict[str, TensorSpec]:
         """What it keeps between updates, which starts as zeros."""

@@ -12,6 +12,7 @@ from tensorkit.graph.node import Argument
 from tensorkit.graph.trace import Value
 from tensorkit.nn.parameter import Parameter
 from tensorkit.nn.randomness import uniform
+from tensorkit.operators.scalar import cast
 
 __all__ = ["Pass", "current_pass", "placeholder"]
 
@@ -26,13 +27,15 @@ def placeholder(shape: Sequence[int], dtype: str) -> Value:
 @dataclass(eq=False)
 class Pass:
     """`values` has each parameter's traced value. A pass that trains has `clock`: the seed and the
-    number of the step. One that builds lists in `built` the layers that it has built.
+    number of the step. One that `is_building` sets up new layers, and is never run. One that
+    `is_open` reads the parameters of other models as constants.
     """
 
     dtype: str
     values: Mapping[Any, Value]
     clock: tuple[Value, Value] | None = None
-    built: list[Any] | None = None
+    is_building: bool = False
+    is_open: bool = False
     draws: int = 0
     updates: dict[Parameter, Value] = field(default_factory=dict)
     inputs: dict[Any, Value] = field(default_factory=dict)
@@ -49,8 +52,10 @@ class Pass:
     def value(self, parameter: Parameter) -> Value:
         if parameter in self.updates:
             return self.updates[parameter]
-        if self.built is not None:
+        if self.is_building:
             return placeholder(parameter.spec.shape, parameter.spec.dtype_name)
+        if parameter not in self.values and self.is_open and parameter.view is not None:
+            return cast(parameter.view, parameter.spec.dtype_name)  # type: ignore[no-any-return]
         if parameter not in self.values:
             raise ValueError(
                 "a model called a layer that is not a part of it; keep each layer in an attribute "

@@ -18,7 +18,7 @@ from tensorkit.graph.routine import Routine
 from tensorkit.graph.trace import Value
 from tensorkit.nn.blueprint import blueprint
 from tensorkit.nn.component import Revision
-from tensorkit.nn.data import as_data, require_finite
+from tensorkit.nn.data import as_data, in_order, require_finite
 from tensorkit.nn.passes import Pass
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ _MOST_ELEMENTS = 1 << 24
 
 def piece_rows(model: Layer, x: Array) -> int:
     """How many rows of data like `x` go through the model at once."""
-    run = contextvars.Context().run(model._trace, TensorSpec(x.shape, x.dtype), False, [])
+    run = contextvars.Context().run(model._trace, TensorSpec(x.shape, x.dtype), False)
     values = [each for each in (*run.inputs.values(), *run.outputs.values()) if type(each) is Value]
     widest = max(1, *(math.prod(each.node.shape[1:]) for each in values))
     return max(_PIECE[model.device] // widest, min(_FEWEST_ROWS, _MOST_ELEMENTS // widest), 1)
@@ -42,9 +42,11 @@ def piece_rows(model: Layer, x: Array) -> int:
 
 class Predictor:
     def __init__(self, model: Layer) -> None:
-        self.revision = Revision(model.named_layers().values())
-        self._model, self._device = model, model.device
-        state = {each: each.view for each in model._tensors().values()}
+        self._model, self._device, tensors = model, model.device, model._tensors().values()
+        if any(each.view is not None and each.view.device != self._device for each in tensors):
+            model._place(self._device)
+        state = {each: each.view for each in tensors}
+        self.revision = Revision(model.named_layers().values(), state.values())
         self._routine = Routine("predict", self._forward, state, blueprint(model))
         self._check = Routine("predict", self._require_finite, {})
         self._rows: dict[Hashable, int] = {}
@@ -63,7 +65,7 @@ class Predictor:
         if type(given) is np.ndarray and (variant := self._routine.known(inputs := (given,))):
             variant.run(inputs, (result := variant.allocators[0](),))
             return result
-        x = as_data("predict", "x", given)
+        x = as_data("predict", "x", in_order("predict", given, self._model._columns))
         if (rows := self._rows.get(key := x.shape[1:])) is None:
             remember(self._rows, key, rows := piece_rows(self._model, x))
         result = self._piece(x) if x.shape[0] <= rows else self._pieces(x, rows)

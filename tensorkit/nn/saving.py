@@ -47,6 +47,7 @@ def save(path: str | os.PathLike[str], model: Layer, trainer: Trainer | None = N
         "model": encode(model),
         "dtype": model.dtype.name,
         "inputs": {n: [x._input.shape, x._input.dtype_name] for n, x in layers if x._input},
+        "columns": model._columns,
     }
     if trainer is not None:
         content["trainer"] = {
@@ -55,8 +56,17 @@ def save(path: str | os.PathLike[str], model: Layer, trainer: Trainer | None = N
             **dataclasses.asdict(trainer._clock),
         }
         memory = trainer._memory.views if trainer._memory else {}
-        tensors.update({f"optimizer/{name}": read(view) for name, view in memory.items()})
+        # What no longer fits the model or the settings would be dropped by the next step too.
+        if memory and {name: x.spec for name, x in memory.items()} == _memory_specs(trainer):
+            tensors.update({f"optimizer/{name}": read(view) for name, view in memory.items()})
+    problem = f"save: {os.fspath(path)!r} was not written, since it would not load"
+    restore = _model if trainer is None else _trainer
+    _restored(problem, restore, json.dumps(content), tensors, encode.custom)
     write_file(path, content, tensors)
+
+
+def _memory_specs(trainer: Trainer) -> Any:
+    return trainer.optimizer.memory(Objective(trainer.model, trainer._loss))
 
 
 def load(path: str | os.PathLike[str], *, custom: Iterable[Any] = ()) -> Layer:
@@ -76,14 +86,24 @@ def _load(
     path: str | os.PathLike[str], custom: Iterable[Any], restore: Callable[..., _Loaded]
 ) -> _Loaded:
     if not isinstance(custom, Mapping):
-        custom = {getattr(each, "__name__", type(each).__name__): each for each in custom}
-    description, tensors = read_file(path)
+        listed: Any = [custom] if callable(custom) else custom
+        custom = {getattr(each, "__name__", type(each).__name__): each for each in listed}
+    return _restored(f"load: cannot use {os.fspath(path)!r}", restore, *read_file(path), custom)
+
+
+def _restored(
+    problem: str,
+    restore: Callable[..., _Loaded],
+    description: str,
+    tensors: Mapping[str, Array],
+    custom: Mapping[str, Any],
+) -> _Loaded:
     try:
         decode = Decoder(_built_in(), custom, tensors)
         return contextvars.Context().run(restore, json.loads(description), tensors, decode)
     except UnknownNameError as name:
         raise ValueError(
-            f"load: {os.fspath(path)!r} uses {str(name)!r}, which is not a part of tensorkit; "
+            f"{problem}: it uses {str(name)!r}, which is not a part of tensorkit; "
             "list it in custom=[...]"
         ) from None
     except (
@@ -95,7 +115,7 @@ def _load(
         RuntimeError,
     ) as error:
         reason = error if isinstance(error, ValueError) else repr(error)
-        raise ValueError(f"load: cannot use {os.fspath(path)!r}: {reason}") from error
+        raise ValueError(f"{problem}: {reason}") from error
 
 
 def _require_same(what: str, needed: Mapping[str, TensorSpec], found: Mapping[str, Array]) -> None:
@@ -110,7 +130,7 @@ def _model(content: Any, tensors: Mapping[str, Array], decode: Decoder) -> Layer
     if not isinstance(model, Layer) or content["dtype"] not in ("float32", "float64"):
         raise ValueError("it does not describe a model")
     inputs = {name: TensorSpec(*spec) for name, spec in content["inputs"].items()}
-    with Trace().active(), Pass(content["dtype"], {}, built=[]).active() as run:
+    with Trace().active(), Pass(content["dtype"], {}, is_building=True).active() as run:
         # Setting a layer up may make further ones.
         while waiting := [
             (layer, inputs.pop(name))
@@ -119,7 +139,9 @@ def _model(content: Any, tensors: Mapping[str, Array], decode: Decoder) -> Layer
         ]:
             for layer, spec in waiting:
                 layer._set_up(run, spec)
+                decode.restore_attributes(layer)
     model._require_built("load")
+    model._columns = content["columns"] and list(map(str, content["columns"]))
     parameters = model._tensors()
     own = {
         name: x for name, x in tensors.items() if not name.startswith(("optimizer/", "argument/"))
@@ -135,11 +157,11 @@ def _trainer(content: Any, tensors: Mapping[str, Array], decode: Decoder) -> Tra
         raise ValueError("it holds a model and no trainer; read it with nn.load")
     model, saved = _model(content, tensors, decode), content["trainer"]
     trainer = Trainer(model, decode(saved["loss"]), decode(saved["optimizer"]), seed=saved["seed"])
-    for name in ("steps", "epochs"):
+    for name in ("steps", "epochs", "first_step", "first_epoch"):
         setattr(trainer._clock, name, integer(saved[name], "load", name, minimum=0))
     prefix = "optimizer/"
     if held := {n.removeprefix(prefix): x for n, x in tensors.items() if n.startswith(prefix)}:
-        specs = trainer.optimizer.memory(Objective(model, trainer._loss))
+        specs = _memory_specs(trainer)
         _require_same("optimizer", specs, held)
         trainer._memory = Store(specs, "cpu")
         for name, view in trainer._memory.views.items():

@@ -109,7 +109,7 @@ class _FullBatch:
 
     def epochs(self, rows: Rows, batch_size: int, shuffle: bool) -> Epoch:
         model, x = self.objective.model, rows.columns[0]
-        run = model._trace(TensorSpec((2, *x.shape[1:]), x.dtype), True, [])
+        run = model._trace(TensorSpec((2, *x.shape[1:]), x.dtype), True)
         if run.draws or run.updates:
             raise ValueError(
                 f"fit: {type(self.optimizer).__name__} compares losses, so it cannot train a model "
@@ -281,13 +281,19 @@ class _GaussNewton(_FullBatch):
             system[:, -1] += l2 * weights[self._places]
             self.stop_if_done(before, system[:, -1])
             loss = self._descend(evaluate, weights, before, system)
+            if loss is None and self.memory["damping"]:
+                # It may have been fitted to data of another scale.
+                self.memory["damping"][...] = 0
+                loss = self._descend(evaluate, weights, before, system)
+            if loss is None:
+                raise Stop("stalled")
             return loss
 
         return iterate
 
     def _descend(
         self, evaluate: Callable[[], float], weights: Array, before: float, system: Array
-    ) -> float:
+    ) -> float | None:
         """Raises the damping until a step lowers the loss, then sets it by Nielsen's rule.
 
         `system` is the normal matrix, with the gradient as one more column.
@@ -306,4 +312,4 @@ class _GaussNewton(_FullBatch):
                 )
                 return loss
             damping, growth = damping * growth, 2 * growth
-        raise Stop("stalled")
+        return None

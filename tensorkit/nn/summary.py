@@ -17,7 +17,7 @@ def summarize(model: Layer) -> str:
     """Before the model is built, it has only the layers."""
     outputs = {}
     if model._input is not None:
-        outputs = contextvars.Context().run(model._trace, model._input, False, []).outputs
+        outputs = contextvars.Context().run(model._trace, model._input, False).outputs
     rows = [("Name", "Layer", "Output", "Parameters")]
     for name, layer in model.named_layers().items():
         is_container = len(layer.named_layers()) > 1

@@ -78,7 +78,7 @@ class Trainer:
 
     @property
     def optimizer(self) -> Any:
-        """Assigning another one starts it with no memory of the steps so far."""
+        """Assigning another one starts it with no memory, at the start of its schedule."""
         return self._optimizer
 
     @optimizer.setter
@@ -86,6 +86,7 @@ class Trainer:
         if not isinstance(optimizer, Optimizer):
             raise DTypeError(f"Trainer: expected an optimizer such as nn.Adam(), not {optimizer!r}")
         self._optimizer, self._programs, self._memory = optimizer, None, None
+        self._clock.first_step, self._clock.first_epoch = self.steps, self.epochs
 
     @property
     def steps(self) -> int:
@@ -96,6 +97,9 @@ class Trainer:
     def epochs(self) -> int:
         """The number of epochs so far."""
         return self._clock.epochs
+
+    def _samples(self, operation: str, x: Any, y: Any, weights: Any = None) -> tuple[Array, ...]:
+        return as_samples(operation, x, y, weights, self._model._columns)
 
     def _prepared(self, x: Array) -> tuple[Objective, Method]:
         if self._programs is None or self._programs[0].revision.is_stale():
@@ -119,21 +123,23 @@ class Trainer:
         with self._lock:
             programs = self._programs
             if programs is None or programs[0].revision.is_stale():
-                programs = self._prepared(as_samples("step", x, y)[0])
+                with self._model._tentatively(x):
+                    method = self._prepared(self._samples("step", x, y)[0])[1]
+                    return method.step(x, y, sample_weight)
             return programs[1].step(x, y, sample_weight)
 
     def evaluate(self, x: Any, y: Any, sample_weight: Any = None) -> float:
         """The mean loss on this data, outside training."""
-        columns = as_samples("evaluate", x, y, sample_weight)
-        with self._lock:
+        columns = self._samples("evaluate", x, y, sample_weight)
+        with self._lock, self._model._tentatively(x):
             objective = self._prepared(columns[0])[0]
             rows = objective.rows("evaluate", objective.checked("evaluate", columns))
             return objective.evaluator(rows)()
 
     def explain(self, x: Any, y: Any, *, batch_size: int = 32) -> str:
         """The kernels and the memory plan of one step of `fit` with SGD or Adam."""
-        columns = as_samples("explain", x, y)
-        with self._lock:
+        columns = self._samples("explain", x, y)
+        with self._lock, self._model._tentatively(x):
             objective, method = self._prepared(columns[0])
             if not isinstance(method, Descent):
                 raise ValueError(f"explain: an iteration of {self._optimizer!r} is not one program")
@@ -164,14 +170,15 @@ class Trainer:
         epochs = integer(epochs, "fit", "epochs", minimum=0)
         if patience is not None:
             patience = integer(patience, "fit", "patience", minimum=1)
-        columns = as_samples("fit", x, y, sample_weight)
+        columns = self._samples("fit", x, y, sample_weight)
         size = len(columns[0]) if batch_size is None else batch_size
         size = integer(size, "fit", "batch_size", minimum=1)
         with self._lock:
-            objective, method = self._prepared(columns[0])
-            rows, held = self._divided(objective, columns, validation)
-            epoch = method.epochs(rows, size, bool(shuffle))
-            objective.standardize("fit", rows, Standardize.FROM_FIT)
+            with self._model._tentatively(x):
+                objective, method = self._prepared(columns[0])
+                rows, held = self._divided(objective, columns, validation)
+                epoch = method.epochs(rows, size, bool(shuffle))
+                objective.standardize("fit", rows, Standardize.FROM_FIT)
             self.history = history = History()
             with progress_bar(epochs, progress) as bar:
                 validate = objective.evaluator(held) if held else None
@@ -203,7 +210,7 @@ class Trainer:
                 f"not a {type(validation).__name__} of another form"
             )
         operation = "fit, in the validation data"
-        held = objective.checked(operation, as_samples(operation, *validation))
+        held = objective.checked(operation, self._samples(operation, *validation))
         return objective.rows("fit", checked), objective.rows(operation, held)
 
     def _run(

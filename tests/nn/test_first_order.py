@@ -99,7 +99,7 @@ def test_a_new_optimizer_starts_without_memory():
     ("loss", "message"),
     [
         (lambda output, y: tk.Ops.exp(1e4 * abs(output)), "the loss is inf"),
-        (lambda output, y: tk.Ops.sqrt(output - output), "the gradient is not finite"),
+        (lambda output, y: tk.Ops.sqrt(output - output), "the update is not finite"),
     ],
 )
 def test_a_step_that_is_not_finite_changes_neither_weights_nor_memory(loss, message):
