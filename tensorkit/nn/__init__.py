@@ -14,11 +14,12 @@ from tensorkit.nn.layers import (
     Sequential,
     TransformPath,
 )
+from tensorkit.nn.lbfgs import LBFGS
+from tensorkit.nn.levenberg import LevenbergMarquardt
 from tensorkit.nn.losses import Huber
 from tensorkit.nn.normalization import BatchNorm, LayerNorm, Standardize
 from tensorkit.nn.saving import load
 from tensorkit.nn.schedules import CosineDecay, ExponentialDecay
-from tensorkit.nn.second_order import LBFGS, LevenbergMarquardt
 from tensorkit.nn.trainer import Trainer
 
 __all__ = [

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
@@ -18,12 +16,12 @@ from tensorkit.core.spec import TensorSpec
 from tensorkit.core.views import TensorView
 from tensorkit.graph.kinds import is_tensor
 from tensorkit.graph.primitives import broadcast, convert
-from tensorkit.graph.trace import Trace, Value, current_trace
-from tensorkit.kernels.cache import COMPILING
-from tensorkit.nn.component import Component, Revision
-from tensorkit.nn.data import as_data, column_names
-from tensorkit.nn.parameter import Parameter, Store, write
-from tensorkit.nn.passes import Pass, current_pass, placeholder
+from tensorkit.graph.trace import Value, current_trace
+from tensorkit.nn.building import build, gather, tentatively
+from tensorkit.nn.component import Component
+from tensorkit.nn.data import as_data
+from tensorkit.nn.parameter import Parameter, Store
+from tensorkit.nn.passes import Pass, current_pass
 from tensorkit.nn.prediction import Predictor
 from tensorkit.nn.summary import summarize
 from tensorkit.operators.scalar import cast
@@ -249,83 +247,19 @@ class Layer(Component):
         """Makes the parameters that it lacks, for data like `x` or for a `TensorSpec`."""
         seed = self._seed if seed is None else integer(seed, "build", "the seed", minimum=0)
         example = x if isinstance(x, TensorSpec) else as_data("build", "x", x)
-        spec = TensorSpec(example.shape, example.dtype)
-        with COMPILING, self._tentatively(x) as is_complete:
-            if not is_complete:
-                contextvars.Context().run(self._build, spec, seed)
+        build(self, x, TensorSpec(example.shape, example.dtype), seed)
         return self
-
-    @contextlib.contextmanager
-    def _tentatively(self, x: Any) -> Iterator[bool]:
-        """Undoes what the block builds for `x` if it fails. Gives whether all is built already."""
-        unbuilt = {each: each._dtype for each in self.named_layers().values() if not each._input}
-        if self in unbuilt:
-            self._columns = column_names(x) or self._columns
-        try:
-            yield not unbuilt
-        except BaseException:
-            for layer, dtype in unbuilt.items():
-                layer._input, layer._dtype, layer._parameters, layer._columns = (
-                    None,
-                    dtype,
-                    {},
-                    None,
-                )
-                Revision.advance()
-            raise
-
-    def _build(self, spec: TensorSpec, seed: int | None) -> None:
-        for is_training in (False, True):
-            self._trace(spec, is_training)
-        if any(each.view is None for each in self._tensors().values()):
-            self._place(self.device, np.random.default_rng(seed))
-
-    def _trace(self, spec: TensorSpec, is_training: bool) -> Pass:
-        """A pass that finds the shapes and sets up new layers."""
-        with Trace().active():
-            clock = (placeholder((), "int64"), placeholder((), "int64")) if is_training else None
-            with Pass(self.dtype.name, {}, clock, is_building=True).active() as run:
-                self._output(placeholder(spec.shape, spec.dtype_name))
-        return run
-
-    def _output(self, x: Value) -> Value:
-        result = self(x)
-        if not isinstance(result, Value) or result.shape[:1] != x.shape[:1]:
-            raise ValueError(
-                f"{type(self).__name__}: a model must give one tensor with a row for each sample, "
-                f"but for shape {tuple(x.shape)} it gave {result!r}"
-            )
-        return result
-
-    def _place(self, device: str, random: Any = None) -> Store:
-        """Its own buffer on `device`, to which any tensor that is elsewhere moves."""
-        tensors, store = list(self._tensors().values()), self._store
-        is_own = store and [(x, id(x.view)) for x in tensors] == [
-            (x, id(view)) for x, view in store.views.items()
-        ]
-        if store is None or not is_own or store.device != device:
-            store = Store({each: each.spec for each in tensors}, device)
-            for each, view in store.views.items():
-                write(view, each.contents(random))
-            if self._store or any(each.view is not None for each in tensors):
-                Revision.advance()
-            for each, view in store.views.items():
-                each.view, each.initial = view, None
-        self._store = store
-        for layer in self.named_layers().values():
-            layer._device = device
-        return store
 
     def to(self, device: str) -> Layer:
         """Moves its buffer, and gives the model. Views from before the move are left behind."""
-        self._place(check_device(device, "to"))
+        gather(self, check_device(device, "to"))
         return self
 
     def predict(self, x: Any) -> Any:
         """The last layer's output for each row of `x`, as an array of the same kind and device."""
         predictor = self._predictor
         if predictor is None or predictor.revision.is_stale():
-            with self._tentatively(x):
+            with tentatively(self, x):
                 self.build(as_data("predict", "x", x))
                 predictor = self._predictor = Predictor(self)
                 return predictor.predict(x)
@@ -364,7 +298,7 @@ class Layer(Component):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if vars(self).pop("_owns"):
-            self._place(self.device)
+            gather(self, self.device)
 
     def __copy__(self) -> Layer:
         """A model that shares these parameters."""

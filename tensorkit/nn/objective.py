@@ -21,6 +21,7 @@ from tensorkit.graph.routine import Routine
 from tensorkit.graph.trace import Value
 from tensorkit.nn.batches import Rows, Sweep
 from tensorkit.nn.blueprint import blueprint
+from tensorkit.nn.building import gather, output_of, rehearse
 from tensorkit.nn.component import Component, Revision
 from tensorkit.nn.data import require_finite
 from tensorkit.nn.layer import Layer
@@ -45,7 +46,7 @@ class Objective:
     def __init__(self, model: Layer, loss: Loss, *others: Component) -> None:
         self.model, self.loss = model, loss
         self.dtype, self.device = model.dtype.name, model.device
-        self.store = model._place(self.device)
+        self.store = gather(model, self.device)
         self.revision = Revision(
             [*model.named_layers().values(), loss, *others], self.store.views.values()
         )
@@ -70,7 +71,7 @@ class Objective:
         x, y = batch[:2]
         require_finite(operation, "x", x, x.node.dtype if self.model.keeps_dtype else self.dtype)
         with Pass(self.dtype, state, clock).active() as run:
-            output = self.model._output(x)
+            output = output_of(self.model, x)
         output = convert(output, self.dtype)
         return output, self.loss.target(operation, output, y), run
 
@@ -166,7 +167,7 @@ class Objective:
         """Sets each `Standardize` that awaits data of this stage, in the order of the flow."""
         if waiting := [x for x in self._scalers if x.awaits(stage)]:
             x = self.checked(operation, rows.columns)[0]
-            inputs = self.model._trace(TensorSpec(x.shape, x.dtype), False).inputs
+            inputs = rehearse(self.model, x).inputs
             for layer in (each for each in inputs if each in waiting):
                 moments = self._moments(layer, rows, inputs[layer].node.shape[-1])
                 layer.adopt(*moments, inputs[layer].node.dtype, stage)

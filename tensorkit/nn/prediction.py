@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import math
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,12 +10,12 @@ import numpy as np
 
 from tensorkit.core import storage
 from tensorkit.core.arrays import Array
-from tensorkit.core.spec import TensorSpec
 from tensorkit.graph.function import remember
 from tensorkit.graph.kinds import kind_of
 from tensorkit.graph.routine import Routine
 from tensorkit.graph.trace import Value
 from tensorkit.nn.blueprint import blueprint
+from tensorkit.nn.building import gather, output_of, rehearse
 from tensorkit.nn.component import Revision
 from tensorkit.nn.data import as_data, in_order, require_finite
 from tensorkit.nn.passes import Pass
@@ -34,7 +33,7 @@ _MOST_ELEMENTS = 1 << 24
 
 def piece_rows(model: Layer, x: Array) -> int:
     """How many rows of data like `x` go through the model at once."""
-    run = contextvars.Context().run(model._trace, TensorSpec(x.shape, x.dtype), False)
+    run = rehearse(model, x)
     values = [each for each in (*run.inputs.values(), *run.outputs.values()) if type(each) is Value]
     widest = max(1, *(math.prod(each.node.shape[1:]) for each in values))
     return max(_PIECE[model.device] // widest, min(_FEWEST_ROWS, _MOST_ELEMENTS // widest), 1)
@@ -44,7 +43,7 @@ class Predictor:
     def __init__(self, model: Layer) -> None:
         self._model, self._device, tensors = model, model.device, model._tensors().values()
         if any(each.view is not None and each.view.device != self._device for each in tensors):
-            model._place(self._device)
+            gather(model, self._device)
         state = {each: each.view for each in tensors}
         self.revision = Revision(model.named_layers().values(), state.values())
         self._routine = Routine("predict", self._forward, state, blueprint(model))
@@ -59,7 +58,7 @@ class Predictor:
     def _forward(self, state: Mapping[Any, Value], x: Value) -> Any:
         self._require_finite(state, x)
         with Pass(self._model.dtype.name, state).active():
-            return [self._model._output(x)], {}
+            return [output_of(self._model, x)], {}
 
     def predict(self, given: Any) -> Any:
         if type(given) is np.ndarray and (variant := self._routine.known(inputs := (given,))):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextvars
 from typing import TYPE_CHECKING
 
 from tensorkit.graph.trace import Value
+from tensorkit.nn.building import rehearse
 
 if TYPE_CHECKING:
     from tensorkit.nn.layer import Layer
@@ -17,7 +17,7 @@ def summarize(model: Layer) -> str:
     """Before the model is built, it has only the layers."""
     outputs = {}
     if model._input is not None:
-        outputs = contextvars.Context().run(model._trace, model._input, False).outputs
+        outputs = rehearse(model, model._input).outputs
     rows = [("Name", "Layer", "Output", "Parameters")]
     for name, layer in model.named_layers().items():
         is_container = len(layer.named_layers()) > 1

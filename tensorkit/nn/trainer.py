@@ -17,6 +17,7 @@ from tensorkit.core.arrays import Array
 from tensorkit.core.errors import DTypeError
 from tensorkit.core.shape import integer
 from tensorkit.nn.batches import Rows
+from tensorkit.nn.building import tentatively
 from tensorkit.nn.component import real
 from tensorkit.nn.data import as_samples, split
 from tensorkit.nn.first_order import Adam, Descent
@@ -118,12 +119,12 @@ class Trainer:
     def step(self, x: Any, y: Any, sample_weight: Any = None) -> float:
         """One update on this batch. Gives its loss before the update.
 
-        If that or its gradient is not finite, it raises `ValueError` and changes nothing.
+        If that or the update is not finite, it raises `ValueError` and changes nothing.
         """
         with self._lock:
             programs = self._programs
             if programs is None or programs[0].revision.is_stale():
-                with self._model._tentatively(x):
+                with tentatively(self._model, x):
                     method = self._prepared(self._samples("step", x, y)[0])[1]
                     return method.step(x, y, sample_weight)
             return programs[1].step(x, y, sample_weight)
@@ -131,7 +132,7 @@ class Trainer:
     def evaluate(self, x: Any, y: Any, sample_weight: Any = None) -> float:
         """The mean loss on this data, outside training."""
         columns = self._samples("evaluate", x, y, sample_weight)
-        with self._lock, self._model._tentatively(x):
+        with self._lock, tentatively(self._model, x):
             objective = self._prepared(columns[0])[0]
             rows = objective.rows("evaluate", objective.checked("evaluate", columns))
             return objective.evaluator(rows)()
@@ -139,7 +140,7 @@ class Trainer:
     def explain(self, x: Any, y: Any, *, batch_size: int = 32) -> str:
         """The kernels and the memory plan of one step of `fit` with SGD or Adam."""
         columns = self._samples("explain", x, y)
-        with self._lock, self._model._tentatively(x):
+        with self._lock, tentatively(self._model, x):
             objective, method = self._prepared(columns[0])
             if not isinstance(method, Descent):
                 raise ValueError(f"explain: an iteration of {self._optimizer!r} is not one program")
@@ -174,7 +175,7 @@ class Trainer:
         size = len(columns[0]) if batch_size is None else batch_size
         size = integer(size, "fit", "batch_size", minimum=1)
         with self._lock:
-            with self._model._tentatively(x):
+            with tentatively(self._model, x):
                 objective, method = self._prepared(columns[0])
                 rows, held = self._divided(objective, columns, validation)
                 epoch = method.epochs(rows, size, bool(shuffle))

@@ -114,3 +114,12 @@ def check_random_program(seed):
 @pytest.mark.parametrize("seed", range(30))
 def test_random_programs_match_numpy(seed):
     check_random_program(seed)
+
+
+def test_a_value_with_several_uses_is_not_computed_again_by_every_later_step():
+    def residual(x, weight):
+        for _ in range(12):
+            x = x + Ops.gelu((x - tk.mean(x, 1, keepdims=True)) @ weight)
+        return x
+
+    assert tk.compile(residual).explain(np.ones((4, 20)), np.ones((20, 20))).count("gelu(") == 12

@@ -170,3 +170,28 @@ def test_nan_in_validation_data_or_in_a_sequence_is_placed_too():
 def test_data_that_cannot_be_used_is_explained(x, y, error, message):
     with pytest.raises(error, match=message):
         nn.Trainer(perceptron()).fit(x, y)
+
+
+class Frame:
+    """As much of a data frame as tensorkit uses."""
+
+    def __init__(self, **columns):
+        self.columns = columns
+
+    def __getitem__(self, names):
+        return Frame(**{name: self.columns[name] for name in names})
+
+    def __array__(self, dtype=None, copy=None):
+        return np.column_stack(list(self.columns.values()))
+
+
+def test_the_columns_of_a_frame_go_by_name_also_after_loading(path):
+    frame = Frame(a=X[:, 0], b=X[:, 1], c=X[:, 2])
+    trainer, turned = nn.Trainer(nn.Dense(2)), frame[["c", "a", "b"]]
+    trainer.fit(frame, Y, epochs=1)
+    assert trainer.evaluate(turned, Y) == trainer.evaluate(X[:, :3], Y)
+    trainer.save(path)
+    model = nn.load(path)
+    assert np.array_equal(model.predict(turned), model.predict(X[:, :3]))
+    with pytest.raises(ValueError, match=r"lacks the columns \['c'\] and has the new ones \['d'\]"):
+        model.predict(Frame(a=X[:, 0], b=X[:, 1], d=X[:, 2]))

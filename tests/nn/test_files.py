@@ -183,3 +183,14 @@ def test_a_description_that_does_not_match_its_tensors_is_refused(
     rewrite(path, parts, arrays)
     with pytest.raises(ValueError, match=message):
         nn.load(path)
+
+
+def test_a_small_description_of_a_vast_model_is_refused(model, path):
+    description, tensors = read_file(path)
+    kind = {"class": {"built_in": "Sequential"}, "keywords": {}}
+    nested = kind | {"arguments": []}
+    for number in range(60):
+        nested = kind | {"arguments": [nested, {"same": number}]}
+    write_file(path, json.loads(description) | {"model": nested}, tensors)
+    with pytest.raises(ValueError, match="more than 20000 times"):
+        nn.load(path)

@@ -191,3 +191,38 @@ def test_changing_the_loss_or_its_setting_takes_effect():
 def test_a_loss_that_does_not_suit_the_data_is_explained(loss, units, y, message):
     with pytest.raises(ValueError, match=message):
         descent(loss, units)[0].fit(X, y)
+
+
+@pytest.mark.parametrize("shape", [(12,), (12, 1)])
+@pytest.mark.parametrize("units", [1, 2])
+@pytest.mark.parametrize("column", [0, slice(1)])
+def test_a_users_loss_gets_the_form_of_target_that_it_lines_up_with(shape, units, column):
+    trainer = nn.Trainer(nn.Dense(units), lambda output, y: Ops.sqr(output[:, column] - y))
+    found = trainer.evaluate(X, Y[:, 0].reshape(shape))
+    assert_close(found, np.mean((trainer.model.predict(X)[:, 0] - Y[:, 0]) ** 2))
+
+
+def test_a_users_loss_pairs_samples_only_if_it_says_so():
+    with pytest.raises(ValueError, match="pairs every sample"):
+        nn.Trainer(nn.Dense(1), lambda output, y: output - output[:, 0]).evaluate(X, Y[:, 0])
+    trainer = nn.Trainer(nn.Dense(1), lambda output, y: abs(output - output[None, :, 0]))
+    found, output = trainer.evaluate(X, Y[:, 0]), trainer.model.predict(X)
+    assert_close(found, abs(output - output.T).mean())
+
+
+@pytest.mark.parametrize("way", ["attribute", "view"])
+def test_a_penalty_on_weights_in_a_users_loss_has_its_gradient(way):
+    model = nn.Dense(2).build(X, seed=0)
+    before = (view := model.weight).numpy().copy()
+
+    def loss(output, y):
+        return Ops.sum_reduce(abs(model.weight if way == "attribute" else view))
+
+    nn.Trainer(model, loss, nn.SGD(0.5)).step(X, Y)
+    assert_close(view.numpy(), before - 0.5 * np.sign(before))
+
+
+def test_a_weight_that_would_be_hidden_from_the_gradient_is_refused():
+    row = (model := nn.Dense(2).build(X)).weight[0]
+    with pytest.raises(ValueError, match="hide it from the gradient"):
+        nn.Trainer(model, lambda output, y: output * row).step(X, Y)

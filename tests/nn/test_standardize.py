@@ -110,3 +110,11 @@ def test_they_are_set_in_the_order_of_the_flow_and_not_of_their_making():
 
     nn.Trainer(model := Backwards()).fit(50 * X + 100, Y, epochs=0)
     assert_close(host(model.second.mean), np.ones(3))
+
+
+@pytest.mark.parametrize("before", [nn.Flatten, nn.TransformPath])
+def test_layers_that_only_rearrange_keep_float64_for_it(before):
+    x = 1.7e9 + np.arange(4.0).reshape(4, 1, 1)
+    model = nn.Sequential(before(), nn.Standardize(), nn.Dense(1))
+    nn.Trainer(model).fit(x, np.zeros(4), epochs=1)
+    np.testing.assert_allclose(model[:2].predict(x).ravel(), np.arange(-1.5, 2) / 1.25**0.5, 1e-6)

@@ -106,7 +106,7 @@ def test_a_compiled_function_follows_the_settings_of_a_model_that_it_calls():
 
 def test_a_warm_user_layer_is_not_traced_again(trainer, monkeypatch):
     assert_computes(trainer)
-    monkeypatch.setattr(nn.Layer, "_output", lambda *_: pytest.fail("it was traced again"))
+    monkeypatch.setattr(nn.Layer, "__call__", lambda *_: pytest.fail("it was traced again"))
     assert_close(trainer.model.predict(X), gated(Twin(trainer.model)))
     assert trainer.step(X, Y) > trainer.step(X, Y)
 
