@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -65,7 +66,7 @@ class Lowering:
         finals = list(self._places)
         self._steps = fuse(finals, checks)
         self._factors = {_base(each) for step in self._steps for each in _factors(step)}
-        for position in {each.argument for each in overlaps if not self._is_safe(each, finals)}:
+        for position in _overwritten(self._steps, finals, overlaps):
             source = self._arguments[position]
             self._arguments[position] = self._copied(source, source)
         written = set(finals).union(*(map(_base, _leaves(step)) for step in self._steps))
@@ -77,26 +78,6 @@ class Lowering:
         for launch in launches:
             self.launches.append(launch)
             self.origins.append(origin)
-
-    def _is_safe(self, overlap: Overlap, finals: list[Node]) -> bool:
-        """Whether every element of the input is read before the output takes its place."""
-        result = finals[overlap.output]
-        is_written = False
-        for step in self._steps:
-            writes = result in (step.results if isinstance(step, Call) else step.members)
-            is_written |= writes
-            in_step = (
-                writes
-                and overlap.is_exact
-                and isinstance(step, Group)
-                and _is_in_step(step, result)
-            )
-            for leaf in _leaves(step) if is_written else ():
-                base = _base(leaf)
-                is_read = isinstance(base, Argument) and base.position == overlap.argument
-                if is_read and not (in_step and leaf is base and leaf not in _factors(step)):
-                    return False
-        return True
 
     def _copied(self, source: Operand | float, like: Operand | Node) -> Operand:
         result = Operand.temporary(like.shape, like.dtype)
@@ -141,6 +122,33 @@ class Lowering:
         if all(spec.size == 0 for spec in call.specs):
             return []
         return list(call.schedule(*map(self._place, (*call.inputs, *call.results))))
+
+
+def _overwritten(
+    steps: Sequence[Group | Call], finals: Sequence[Node], overlaps: Iterable[Overlap]
+) -> set[int]:
+    """The arguments of which an element is read after an output has taken its place."""
+    writers: dict[Node, int] = {}
+    reads: defaultdict[int, list[tuple[int, Node]]] = defaultdict(list)
+    for number, step in enumerate(steps):
+        writers.update(
+            dict.fromkeys(step.results if isinstance(step, Call) else step.members, number)
+        )
+        for leaf in _leaves(step):
+            if isinstance(base := _base(leaf), Argument):
+                reads[base.position].append((number, leaf))
+
+    def is_safe(overlap: Overlap) -> bool:
+        result = finals[overlap.output]
+        step = steps[writer := writers[result]]
+        in_step = overlap.is_exact and isinstance(step, Group) and _is_in_step(step, result)
+        return all(
+            number < writer
+            or (number == writer and in_step and _base(leaf) is leaf and leaf not in _factors(step))
+            for number, leaf in reads[overlap.argument]
+        )
+
+    return {each.argument for each in overlaps if not is_safe(each)}
 
 
 def _is_in_step(group: Group, result: Node) -> bool:
