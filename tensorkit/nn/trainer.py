@@ -231,6 +231,8 @@ class Trainer:
         try:
             for number in range(epochs):
                 steps = clock.steps
+                if number:
+                    last.take()
                 try:
                     losses = [epoch(bar.advance if bar else None)]
                     losses += [validate()] if validate else []
@@ -240,7 +242,6 @@ class Trainer:
                     clock.steps = steps
                     last.restore()
                     raise
-                last.take()
                 clock.epochs += 1
                 history.loss.append(losses[0])
                 history.validation_loss += losses[1:]
