@@ -81,6 +81,18 @@ class _Job:
                 factors = convert(x, self.dtype), convert(y, self.dtype)
                 total.value = mul_add(*factors, total.value)
 
+    def sums(
+        self, lines: list[Tensor], panel: Tensor, depth: tuple[Expr, Expr]
+    ) -> list[list[Variable]]:
+        """The tile of these rows of `a` times a packed panel of `b`."""
+        k = self.k
+        starts = range(0, panel.shape[1].data, k.width)
+        tile = self.new_tile(len(lines), len(starts))
+        for inner in k.range(*depth):
+            right = [panel[inner, start + k.lane] for start in starts]
+            self.add_outer(tile, (line[inner] for line in lines), right)
+        return tile
+
     def finish(self, entry: Expr, *index: Expr) -> None:
         known = {0: convert(entry, self.recipe.instructions[0].dtype)}
         evaluate = Evaluator(self.recipe, self.numbers, loader_at(self.sources, index), known=known)
@@ -177,12 +189,8 @@ def multiply_panels(
                 for row in k.range(top, bottom, rows):
                     # Rows past the end repeat the last one, and are not stored.
                     lines = [job.a.row(at_most(row + i, bottom - 1)) for i in range(rows)]
-                    sums = job.new_tile(rows, vectors)
-                    for inner in k.range(first, last):
-                        right = [panel[inner, v * lanes + k.lane] for v in range(vectors)]
-                        job.add_outer(sums, (line[inner] for line in lines), right)
                     held = totals.at(select(extent > _DEPTH, row - top, 0))
-                    _hold(k, held, sums, first)
+                    _hold(k, held, job.sums(lines, panel, (first, last)), first)
                     with k.when(last == extent):
                         for column in k.lanes(count):
                             for i in k.range(at_most(bottom - row, rows)):
@@ -269,10 +277,11 @@ def _unfused(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
     yield elementwise(replace(bound, recipe=recipe, sources=[*bound.sources, plain]), shape)
 
 
-def _wastes_lanes(bound: Bound, lanes: int) -> bool:
-    """Whether dear work follows a narrow product, and would fill its vectors if it ran apart."""
+def _is_better_apart(bound: Bound, lanes: int) -> bool:
+    """Whether the work after a product would be one straight run through memory on its own, and
+    gain by that: it writes several tensors, as an optimizer does, or is dear and wastes lanes."""
     cost = sum(map(bound.recipe.cost, range(len(bound.recipe.instructions))))
-    if bound.results[0].shape[-1] > lanes * 3 // 4 or cost <= CHEAP:
+    if len(bound.results) == 1 and not (cost > CHEAP and bound.results[0].shape[-1] % lanes):
         return False
     return merge_axes([*bound.results, *bound.sources], [range(bound.results[0].ndim)])[0].ndim == 1
 
@@ -281,7 +290,7 @@ def _on_cpu(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
     recipe, rest = bound.recipe, (bound.sources, bound.results, bound.numbers)
     *batch, height, width = bound.results[0].shape
     extent, lanes = a.shape[-1], running_target().lanes(recipe.instructions[0].dtype)
-    if _wastes_lanes(bound, lanes):
+    if _is_better_apart(bound, lanes):
         yield from _unfused(a, b, bound)
         return
     depth = -(-extent // -(-extent // _DEPTH)) if extent else 1
