@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorkit.core.arrays import Array
 from tensorkit.core.dtypes import DTYPES
-from tensorkit.core.nesting import flatten, map_nested
+from tensorkit.core.nesting import map_nested
 from tensorkit.graph.kinds import as_argument, is_tensor
 from tensorkit.nn.component import Component
 from tensorkit.nn.parameter import read
@@ -89,21 +89,24 @@ class Encoder:
 
     def _is_worth_holding(self, attribute: Any) -> bool:
         """A constructor is trusted to make again what is not data, unless a part has changed."""
-        parts, seen = flatten(attribute)[0], set()
+        parts, seen, is_data = [attribute], set(), True
         for part in parts:
-            if isinstance(part, Component) and part not in seen:
-                if part._reassigned or not part._is_built_in():
-                    return True
+            if type(part) in (list, tuple, dict):
+                parts += [*part, *part.values()] if type(part) is dict else part
+            elif not isinstance(part, Component):
+                is_data &= self._is_data(part)
+            elif part._reassigned or not part._is_built_in():
+                return True
+            elif part not in seen:
                 seen.add(part)
-                parts += flatten(part._settings())[0]
-        return all(isinstance(each, Component) or self._is_data(each) for each in parts)
+                parts += part._settings().values()
+        return is_data
 
     def _is_data(self, value: Any) -> bool:
-        if is_tensor(value):
+        if isinstance(value, np.generic) or (is_tensor(value) and hasattr(value, "__dlpack__")):
             return as_argument(value, "save").dtype.name in DTYPES
-        return (
-            value is None or type(value) in (bool, int, float, str) or id(value) in self._built_in
-        )
+        is_plain = value is None or type(value) in (bool, int, float, str)
+        return is_plain or id(value) in self._built_in
 
 
 class Decoder:

@@ -1,5 +1,7 @@
 """What is changed after a model is made takes effect, and is saved; or else it is refused."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
 
@@ -12,6 +14,7 @@ class Block(nn.Layer):
         self.body, self.head = [nn.Dense(units, "relu") for units in sizes], nn.Dense(2)
         self.inner = nn.Activation(lambda x: x * x)
         self.features, self._settings_of_mine = np.random.randn(X.shape[1]), {"gain": 1.0}
+        self.tail = namedtuple("Tail", "shift")(0.5)
         self.random = None
         self.random = np.random.default_rng()
 
@@ -20,7 +23,7 @@ class Block(nn.Layer):
         for layer in self.body:
             x = layer(x)
         self.last_shape = x.shape
-        return self.head(x) * self._settings_of_mine["gain"]
+        return self.head(x) * self._settings_of_mine["gain"] + self.tail.shift
 
 
 CHANGES = {
