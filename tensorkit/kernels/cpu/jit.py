@@ -75,7 +75,7 @@ def compile_object(source: str, target: Target, *, as_assembly: bool = False) ->
         module.data_layout = str(machine.target_data)
         module.verify()
         builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
-        # Kernels come unrolled and in vectors. A full pipeline would double the time, to no gain.
+        # Kernels come unrolled and in vectors. A full pipeline costs much time and gains little.
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.add_instruction_combine_pass()
