@@ -27,9 +27,9 @@ MAX_PLANS = 512
 _active_trace = current_trace.get
 
 
-def remember(plans: dict[Any, Any], key: Hashable, value: Any, most: int = 0) -> None:
-    """Stores `value`, first dropping the oldest entry if there are `most`, or else `MAX_PLANS`."""
-    if len(plans) >= (most or MAX_PLANS):
+def remember(plans: dict[Any, Any], key: Hashable, value: Any, most: int = MAX_PLANS) -> None:
+    """Stores `value`, first dropping the oldest entry if there are `most`."""
+    if len(plans) >= most:
         # Another thread may be doing the same.
         with contextlib.suppress(KeyError, RuntimeError, StopIteration):
             del plans[next(iter(plans))]

@@ -14,6 +14,7 @@ from tensorkit.functional.table import FORMULAS
 from tensorkit.graph import node as nodes
 from tensorkit.graph.trace import Value, windowed
 from tensorkit.kernels.kernel import Launch
+from tensorkit.kernels.operand import Operand
 
 __all__ = [
     "apply",
@@ -91,7 +92,7 @@ def stored(x: Value) -> Value:
 
 def swapped(x: Value) -> Value:
     """`x` with its last two axes swapped."""
-    return windowed(x, lambda operand: operand.permute([*range(operand.ndim - 2), -1, -2]))
+    return windowed(x, Operand.swapped)
 
 
 def _terms(a: Value, b: Value, dtype: str) -> Value:

@@ -263,10 +263,6 @@ def _flattened(a: Operand, b: Operand, others: list[Operand]) -> list[Operand]:
     return [a, b, *others]
 
 
-def _swapped(x: Operand) -> Operand:
-    return x.permute([*range(x.ndim - 2), -1, -2])
-
-
 def _unfused(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
     """The product alone, into a temporary, and then the work that follows it."""
     first, *others = bound.recipe.instructions
@@ -312,7 +308,7 @@ def _on_cpu(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
     down = max(-(-height // _MOST_TASK_ROWS), 1 + halves)
     block = min(align_up(-(-height // down), 8), _MOST_TASK_ROWS), span * (1 + panels // 16)
     is_swapped = b.strides[-2] == 1 and b.strides[-1] != 1 and extent >= _VECTOR // 4
-    b = _swapped(b) if is_swapped else b
+    b = b.swapped() if is_swapped else b
     yield multiply_panels(
         block, depth, a, b, *rest, recipe=recipe, vectors=vectors, is_swapped=is_swapped
     )
@@ -343,11 +339,11 @@ def _on_gpu(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
         yield from cublas_product(a, b, out, copy) if is_plain else _unfused(a, b, bound)
         return
     yield multiply_slices(
-        a, b, bound.sources, bound.results, bound.numbers, recipe=recipe, **_gpu_shape(a, out)
+        a, b, bound.sources, bound.results, bound.numbers, recipe=recipe, **_gpu_shape(out)
     )
 
 
-def _gpu_shape(a: Operand, out: Operand) -> dict[str, Any]:
+def _gpu_shape(out: Operand) -> dict[str, Any]:
     if out.size >= 1 << 16:
         return {"tile": (8, 2), "columns": 32, "ahead": 2}
     return {"tile": (4, 1), "columns": 8, "ahead": 4}

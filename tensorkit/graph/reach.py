@@ -59,19 +59,6 @@ class Reach:
         """The attributes of `value` that are never followed."""
         return set()
 
-    def has_changed(self) -> bool:
-        """Whether a reference was rebound, or a container changed its length."""
-        try:
-            for read, value in self.bindings:
-                if read() is not value:
-                    return True
-        except (LookupError, ValueError, AttributeError):
-            return True
-        for container, size in self.sizes:  # noqa: SIM110 (A generator would slow each call.)
-            if len(container) != size:
-                return True
-        return False
-
     def _bind(self, read: Callable[[], Any]) -> None:
         try:
             value = read()

@@ -45,7 +45,7 @@ class Watch:
         since: int = 1,
     ) -> None:
         self._since = since
-        self._reach = reach
+        self._bindings, self._sizes = reach.bindings, reach.sizes
         self._is_blind = not reach.is_complete
         self._contents: dict[int, tuple[Any, bytes]] = {}
         self._rewrites: dict[int, tuple[Any, int]] = {}
@@ -60,8 +60,15 @@ class Watch:
             self._is_blind = True
 
     def has_changed(self) -> bool:
-        if self._reach.has_changed():
+        try:
+            for read, value in self._bindings:
+                if read() is not value:
+                    return True
+        except (LookupError, ValueError, AttributeError):
             return True
+        for container, size in self._sizes:
+            if len(container) != size:
+                return True
         for tensor, before in self._contents.values():
             if not _holds(_values(tensor), before):
                 return True

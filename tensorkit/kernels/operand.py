@@ -79,6 +79,10 @@ class Operand:
         axes = normalize_axes("permute", tuple(axes), self.ndim)
         return self.with_layout([self.shape[a] for a in axes], [self.strides[a] for a in axes])
 
+    def swapped(self) -> Operand:
+        """With its last two axes swapped."""
+        return self.permute([*range(self.ndim - 2), -1, -2])
+
     def broadcast_to(self, shape: tuple[int, ...]) -> Operand:
         if shape == self.shape:
             return self

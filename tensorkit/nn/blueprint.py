@@ -26,7 +26,7 @@ def blueprint(model: Layer, *others: Component) -> Hashable | None:
         is_known = (
             type(x) in _PLAIN or (isinstance(x, Component) and x in numbers) for x in leaves
         )
-        if not (type(part).__module__.startswith("tensorkit.") and all(is_known)):
+        if not (part._is_built_in() and all(is_known)):
             return None
         settings = [static_key(x) if type(x) in _PLAIN else numbers[x] for x in leaves]
         forms.append((type(part), structure, *settings))

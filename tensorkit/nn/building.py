@@ -13,14 +13,14 @@ from tensorkit.core.spec import TensorSpec
 from tensorkit.graph.trace import Trace, Value
 from tensorkit.kernels.cache import COMPILING
 from tensorkit.nn.component import Revision
-from tensorkit.nn.data import column_names
+from tensorkit.nn.data import column_names, require_finite
 from tensorkit.nn.parameter import Store, write
 from tensorkit.nn.passes import Pass, placeholder
 
 if TYPE_CHECKING:
     from tensorkit.nn.layer import Layer
 
-__all__ = ["build", "gather", "output_of", "rehearse", "tentatively"]
+__all__ = ["build", "gather", "output_of", "rehearse", "require_finite_input", "tentatively"]
 
 
 def build(model: Layer, x: Any, spec: TensorSpec, seed: int | None) -> None:
@@ -62,6 +62,11 @@ def rehearse(model: Layer, like: Any, is_training: bool = False) -> Pass:
         return run
 
     return contextvars.Context().run(trace)
+
+
+def require_finite_input(operation: str, model: Layer, x: Value) -> None:
+    """Makes the program raise unless `x` is finite in the dtype in which `model` takes it."""
+    require_finite(operation, "x", x, x.node.dtype if model.keeps_dtype else model.dtype.name)
 
 
 def output_of(model: Layer, x: Value) -> Value:

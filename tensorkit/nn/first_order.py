@@ -217,10 +217,8 @@ class Descent:
 
     def batch(self, x: Any, y: Any, weights: Any) -> list[Any]:
         """The arrays of a step, on the device."""
-        objective, given = (
-            self._objective,
-            as_samples("step", x, y, weights, self._objective.model._columns),
-        )
+        objective = self._objective
+        given = as_samples("step", x, y, weights, objective.model._columns)
         columns = [storage.moved(each, objective.device, "step") for each in given[:2]]
         if not self._is_scaled:
             objective.standardize(

@@ -213,13 +213,12 @@ class Layer(Component):
         tensors = self._tensors().items()
         return {n: x.view for n, x in tensors if x.view is not None and x.is_trained == is_trained}
 
-    def _require_built(self, operation: str) -> TensorSpec:
+    def _require_built(self, operation: str) -> None:
         if self._input is None:
             raise ValueError(
                 f"{operation}: this {type(self).__name__} has seen no data, so its sizes are not "
                 "known; call build(x), predict or fit first"
             )
-        return self._input
 
     def parameters(self) -> dict[str, TensorView]:
         """The trained tensors by name, as views of one buffer."""

@@ -21,13 +21,12 @@ from tensorkit.graph.routine import Routine
 from tensorkit.graph.trace import Value
 from tensorkit.nn.batches import Rows, Sweep
 from tensorkit.nn.blueprint import blueprint
-from tensorkit.nn.building import gather, output_of, rehearse
+from tensorkit.nn.building import gather, output_of, rehearse, require_finite_input
 from tensorkit.nn.component import Component, Revision
-from tensorkit.nn.data import require_finite
 from tensorkit.nn.layer import Layer
 from tensorkit.nn.losses import Loss
 from tensorkit.nn.normalization import Standardize
-from tensorkit.nn.parameter import Store, read
+from tensorkit.nn.parameter import Store, read, write
 from tensorkit.nn.passes import Pass, placeholder
 from tensorkit.nn.prediction import piece_rows
 from tensorkit.operators.ops import Ops
@@ -69,7 +68,7 @@ class Objective:
     ) -> tuple[Value, Value, Pass]:
         """The output and the target, with the checks on both. With a `clock` the model trains."""
         x, y = batch[:2]
-        require_finite(operation, "x", x, x.node.dtype if self.model.keeps_dtype else self.dtype)
+        require_finite_input(operation, self.model, x)
         with Pass(self.dtype, state, clock).active() as run:
             output = output_of(self.model, x)
         output = convert(output, self.dtype)
@@ -190,7 +189,7 @@ class Objective:
         run()
         centre = read(sums.views[1]).copy()
         sums.set_zero()
-        storage.copy_bytes(unwrap(sums.views["centre"]), centre)
+        write(sums.views["centre"], centre)
         run()
         shift, square = (read(sums.views[n]) for n in (1, 2))
         with np.errstate(all="ignore"):

@@ -78,19 +78,22 @@ class Store:
         self.views: dict[Any, TensorView] = self.buffer.carve(dict(specs))
         self.bytes: Array = unwrap(self.buffer.view(TensorSpec(self.buffer.nbytes, "uint8")))
 
+    @property
+    def specs(self) -> dict[Any, TensorSpec]:
+        return {name: view.spec for name, view in self.views.items()}
+
     def set_zero(self) -> None:
         storage.set_zero(self.bytes)
 
     def on(self, device: str) -> Store:
         if device == self.device:
             return self
-        moved = Store({name: view.spec for name, view in self.views.items()}, device)
+        moved = Store(self.specs, device)
         storage.copy_bytes(moved.bytes, self.bytes)
         return moved
 
     def __reduce__(self) -> tuple[Any, ...]:
-        specs = {name: view.spec for name, view in self.views.items()}
-        return Store, (specs, self.device), (read(self.bytes),)
+        return Store, (self.specs, self.device), (read(self.bytes),)
 
     def __setstate__(self, state: tuple[Array]) -> None:
         write(self.bytes, state[0])

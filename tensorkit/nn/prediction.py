@@ -15,9 +15,9 @@ from tensorkit.graph.kinds import kind_of
 from tensorkit.graph.routine import Routine
 from tensorkit.graph.trace import Value
 from tensorkit.nn.blueprint import blueprint
-from tensorkit.nn.building import gather, output_of, rehearse
+from tensorkit.nn.building import gather, output_of, rehearse, require_finite_input
 from tensorkit.nn.component import Revision
-from tensorkit.nn.data import as_data, in_order, require_finite
+from tensorkit.nn.data import as_data, in_order
 from tensorkit.nn.passes import Pass
 
 if TYPE_CHECKING:
@@ -51,8 +51,7 @@ class Predictor:
         self._rows: dict[Hashable, int] = {}
 
     def _require_finite(self, state: Any, x: Value) -> Any:
-        model = self._model
-        require_finite("predict", "x", x, x.node.dtype if model.keeps_dtype else model.dtype.name)
+        require_finite_input("predict", self._model, x)
         return [], {}
 
     def _forward(self, state: Mapping[Any, Value], x: Value) -> Any:

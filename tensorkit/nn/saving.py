@@ -55,10 +55,10 @@ def save(path: str | os.PathLike[str], model: Layer, trainer: Trainer | None = N
             "optimizer": encode(trainer.optimizer),
             **dataclasses.asdict(trainer._clock),
         }
-        memory = trainer._memory.views if trainer._memory else {}
+        memory = trainer._memory
         # What no longer fits the model or the settings would be dropped by the next step too.
-        if memory and {name: x.spec for name, x in memory.items()} == _memory_specs(trainer):
-            tensors.update({f"optimizer/{name}": read(view) for name, view in memory.items()})
+        if memory and memory.specs == _memory_specs(trainer):
+            tensors.update({f"optimizer/{name}": read(view) for name, view in memory.views.items()})
     problem = f"save: {os.fspath(path)!r} was not written, since it would not load"
     restore = _model if trainer is None else _trainer
     _restored(problem, restore, json.dumps(content), tensors, encode.custom)

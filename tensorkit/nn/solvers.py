@@ -120,7 +120,7 @@ def _cholesky(system: Operand, damping: Operand, out: Operand) -> Iterator[Launc
         rows = slice(start, start + _BLOCK)
         block, above = factor[rows, start:], factor[:start, start:]
         earlier = Operand.temporary(block.shape, "float64")
-        yield from plain_product(above[:, : block.shape[0]].permute([1, 0]), above, earlier)
+        yield from plain_product(above[:, : block.shape[0]].swapped(), above, earlier)
         yield factor_rows(system[rows, start:], earlier, damping, block)
     yield substitute_back(factor, out)
 

@@ -110,7 +110,7 @@ class Trainer:
                 raise ValueError(f"Trainer: {self._model!r} has no parameter to train")
             specs, memory = self._optimizer.memory(objective), self._memory
             device = "cpu" if self._optimizer.is_on_host else objective.device
-            if memory is None or specs != {name: x.spec for name, x in memory.views.items()}:
+            if memory is None or specs != memory.specs:
                 memory = Store(specs, device)
             self._memory = memory.on(device)
             self._programs = objective, self._optimizer.method(objective, self._memory, self._clock)

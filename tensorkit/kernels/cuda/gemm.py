@@ -67,8 +67,7 @@ def cublas_product(
     result = out if _matrix(out) else Operand.temporary(out.shape, out.dtype)
     operands = [*factors, result]
     if (matrix := _matrix(result)) and matrix.is_transposed:
-        order = [*range(out.ndim - 2), -1, -2]
-        operands = [each.permute(order) for each in (*factors[::-1], result)]
+        operands = [each.swapped() for each in (*factors[::-1], result)]
     left, _, target = operands
     (m, n), k = target.shape[-2:], left.shape[-1]
     gemm = Gemm(
