@@ -29,12 +29,18 @@ _EXPORTS = {
     "kernels.kernel": "kernel",
     "kernels.operand": "Operand",
     "kernels.target": "scheduled_device",
+    "operators.attention": "attention",
     "operators.matmul": "matmul",
     "operators.movement": "concatenate take transpose",
     "operators.ops": "Ops",
     "operators.paths": "transform_path transform_path_backprop",
     "operators.reductions": "argmax log_softmax logsumexp mean softmax var",
     "operators.scalar": "cast",
+    "operators.scan": "scan",
+    "operators.signatures.public": (
+        "log_signature log_signature_backprop log_signature_length signature signature_backprop "
+        "signature_combine signature_combine_backprop signature_length"
+    ),
 }
 _SUBMODULES = ("checked", "flat", "nn", "testing", "transforms")
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}

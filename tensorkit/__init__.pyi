@@ -41,6 +41,7 @@ from .kernels.cache import compilation_count as compilation_count
 from .kernels.kernel import kernel as kernel
 from .kernels.operand import Operand as Operand
 from .kernels.target import scheduled_device as scheduled_device
+from .operators.attention import attention as attention
 from .operators.matmul import matmul as matmul
 from .operators.movement import concatenate as concatenate
 from .operators.movement import take as take
@@ -55,5 +56,14 @@ from .operators.reductions import mean as mean
 from .operators.reductions import softmax as softmax
 from .operators.reductions import var as var
 from .operators.scalar import cast as cast
+from .operators.scan import scan as scan
+from .operators.signatures.public import log_signature as log_signature
+from .operators.signatures.public import log_signature_backprop as log_signature_backprop
+from .operators.signatures.public import log_signature_length as log_signature_length
+from .operators.signatures.public import signature as signature
+from .operators.signatures.public import signature_backprop as signature_backprop
+from .operators.signatures.public import signature_combine as signature_combine
+from .operators.signatures.public import signature_combine_backprop as signature_combine_backprop
+from .operators.signatures.public import signature_length as signature_length
 
 __version__: str

@@ -22,7 +22,7 @@ from tensorkit.functional.basic import (
 )
 from tensorkit.functional.expression import Expr, select
 
-__all__ = ["Reduced", "exp", "expm1", "sigmoid", "silu", "tanh"]
+__all__ = ["Reduced", "exp", "exp_of_negative", "expm1", "sigmoid", "silu", "tanh"]
 
 # Up to here 2^n, and its product with a number near 1, are normal floats.
 _NORMAL_RANGE = {"float32": 86.0, "float64": 707.0}
@@ -90,6 +90,12 @@ def exp(x: Expr, tail: Expr | None = None) -> Expr:
     near_one, limit = reduced.exp(), _WHOLE_RANGE[x.dtype]
     extreme = select(x > limit, math.inf, select(x < -limit, 0, reduced.scale(near_one)))
     return rarely(_is_extreme(x), extreme, near_one * reduced.power())
+
+
+def exp_of_negative(x: Expr) -> Expr:
+    """e^x for x up to about 0, with no branch: 0 takes the place of the smallest results."""
+    reduced = Reduced.of(x)
+    return select(x < -_NORMAL_RANGE[x.dtype], 0, reduced.exp() * reduced.power())
 
 
 def expm1(x: Expr) -> Expr:

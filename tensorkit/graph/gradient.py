@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from tensorkit.core.dtypes import FLOATS, computing_dtype
@@ -10,6 +11,7 @@ from tensorkit.functional.formula import Formula
 from tensorkit.functional.table import ATTAINS, FORMULAS
 from tensorkit.graph import primitives
 from tensorkit.graph.elementwise import copy
+from tensorkit.graph.joining import joined, tiling
 from tensorkit.graph.node import (
     IDENTITY,
     SUM,
@@ -24,9 +26,9 @@ from tensorkit.graph.node import (
 )
 from tensorkit.graph.trace import Value, windowed
 from tensorkit.kernels.kernel import Launch
-from tensorkit.kernels.operand import Operand, row_major
+from tensorkit.kernels.operand import Operand
 
-__all__ = ["gradients"]
+__all__ = ["gradients", "zeros_like"]
 
 _ADD = FORMULAS["add"]
 _SHARE = Formula("share", lambda ties, grad, count: select(ties, grad / count, 0))
@@ -45,6 +47,7 @@ def gradients(
         if (node.dtype in FLOATS or isinstance(node, Call)) and active.intersection(node.inputs):
             active.add(node)
     totals: dict[Node, Value] = {}
+    viewed: defaultdict[Node, list[View]] = defaultdict(list)
 
     def add(node: Node, grad: Value | None) -> None:
         if node in active and grad is not None:
@@ -54,17 +57,21 @@ def gradients(
     for result, grad in zip(results, grads, strict=True):
         add(result.node, primitives.broadcast(grad, result.node.shape, operation))
     for node in reversed(order):
+        for part in _of_views(viewed.pop(node, []), totals):
+            add(node, part)
         if isinstance(node, Call) and any(each in totals for each in node.results):
             for source, share in zip(node.inputs, _of_call(node, totals), strict=True):
                 add(source, share)
         elif node in totals and node not in ends and not isinstance(node, Result):
             for index, source in enumerate(node.inputs):
-                if source in active:
+                if source in active and isinstance(node, View):
+                    viewed[source].append(node)
+                elif source in active:
                     add(source, _of_input(node, index, totals[node]))
-    return [totals[node] if node in totals else _zeros(node, results[0]) for node in wanted]
+    return [totals[node] if node in totals else zeros_like(node, results[0]) for node in wanted]
 
 
-def _zeros(like: Node, anchor: Value) -> Value:
+def zeros_like(like: Node, anchor: Value) -> Value:
     zero = anchor.require_trace("backward").lift(0, "backward")
     return primitives.broadcast(primitives.convert(zero, like.dtype), like.shape)
 
@@ -92,8 +99,6 @@ def _of_input(node: Node, index: int, grad: Value) -> Value | None:
         return Value(Map(operands, node.shape, node.dtype, rule[0]))
     if isinstance(node, Product):
         return _of_factor(node, index, grad)
-    if isinstance(node, View):
-        return _of_view(node, grad)
     assert isinstance(node, Reduce)
     grad = primitives.spread(grad, source.shape, node.axes)
     if node.reducer is SUM:
@@ -115,14 +120,21 @@ def _of_factor(node: Product, index: int, grad: Value) -> Value:
     return primitives.multiply(primitives.swapped(a), grad, node.dtype)
 
 
+def _of_views(views: Sequence[View], totals: dict[Node, Value]) -> list[Value]:
+    """The shares that one tensor gets from its views."""
+    if len(views) > 1 and (found := tiling(views)):
+        return [joined([totals[view] for view in found[1]], found[0], views[0].dtype)]
+    return [_of_view(view, totals[view]) for view in views]
+
+
 def _of_view(node: View, grad: Value) -> Value:
-    shape = node.inputs[0].shape
-    seen = node.window(source := Operand(None, node.dtype, shape, row_major(shape)))
-    assert seen is not None
+    source, seen = node.example()
     if seen.size == source.size and min(seen.strides, default=0) >= 0:
         # It only rearranges, so another view undoes it.
         order = sorted(range(seen.ndim), key=lambda axis: -seen.strides[axis])
-        restored: Value = windowed(grad, lambda operand: operand.permute(order)).reshape(shape)
+        restored: Value = windowed(grad, lambda operand: operand.permute(order)).reshape(
+            source.shape
+        )
         return restored
 
     def schedule(grad: Operand, out: Operand) -> Iterator[Launch]:
@@ -142,7 +154,10 @@ def _of_call(node: Call, totals: dict[Node, Value]) -> Sequence[Value | None]:
     if node.backward is None:
         raise ValueError(f"{node.name}: has no backward rule; give one where it is defined")
     inputs, results = [list(map(Value, nodes)) for nodes in (node.inputs, node.results)]
-    grads = [totals[each] if each in totals else _zeros(each, results[0]) for each in node.results]
+    grads = [
+        totals.get(each) if node.is_lazy or each in totals else zeros_like(each, results[0])
+        for each in node.results
+    ]
     grad, result = (each[0] if len(each) == 1 else tuple(each) for each in (grads, results))
     found = node.backward(grad, *inputs, result)
     found = found if isinstance(found, tuple | list) else (found,)

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 
 from tensorkit.graph.elementwise import copy, elementwise
 from tensorkit.graph.fusion import Group, fuse
+from tensorkit.graph.joining import slices
 from tensorkit.graph.node import (
     IDENTITY,
     Argument,
     Call,
     Check,
     Constant,
+    Join,
     Map,
     Node,
     Positions,
@@ -50,17 +52,20 @@ class Lowering:
         checks: Sequence[Check],
         arguments: Sequence[Operand],
         outputs: Sequence[Operand],
-        overlaps: Iterable[Overlap] = (),
+        overlaps: Sequence[Overlap] = (),
     ) -> None:
         self.launches: list[Launch] = []
         self.origins: list[Group | Call | None] = []
         self._arguments = list(arguments)
         self._places: dict[Node, Operand] = {}
-        checked = set(ancestors(checks))
-        for result, output in zip(results, outputs, strict=True):
-            # Only a computed node can be made right in an output, and only after every check.
-            is_computed = isinstance(result, Map | Product | Reduce | Result)
-            if not is_computed or result in self._places or result in checked:
+        checked, shared = set(ancestors(checks)), {each.output for each in overlaps}
+        for number, (result, output) in enumerate(zip(results, outputs, strict=True)):
+            base = _base(result)
+            if number not in shared and _is_reshaped(result) and self._is_free(base, checked):
+                whole = output.reshaped(base.shape)
+                result, output = (base, whole) if whole else (result, output)
+            # The parts of a join are written early, when an input in their place may be needed.
+            if not self._is_free(result, checked) or (number in shared and _is_joined(result)):
                 result = Map((result,), result.shape, result.dtype, IDENTITY)
             self._places[result] = output
         finals = list(self._places)
@@ -70,9 +75,27 @@ class Lowering:
             source = self._arguments[position]
             self._arguments[position] = self._copied(source, source)
         written = set(finals).union(*(map(_base, _leaves(step)) for step in self._steps))
+        for step in reversed(self._steps):
+            if isinstance(step, Join):
+                self._place_parts(step, checked)
         for step in self._steps:
-            launches = self._call(step) if isinstance(step, Call) else self._group(step, written)
-            self._emit(launches, step)
+            if isinstance(step, Call):
+                self._emit(self._call(step, written), step)
+            else:
+                self._emit(self._group(step, written), step)
+
+    def _is_free(self, node: Node, checked: set[Node]) -> bool:
+        """Only a computed node can be made right in an output, and only after every check."""
+        is_computed = isinstance(node, Map | Product | Reduce | Result)
+        return is_computed and node not in self._places and node not in checked
+
+    def _place_parts(self, join: Join, checked: set[Node]) -> None:
+        whole = self._place(join.results[0])
+        for part, window in zip(join.inputs, slices(whole, join.inputs, join.axis), strict=True):
+            if part.dtype == whole.dtype and self._is_free(
+                part, set() if join in checked else checked
+            ):
+                self._places[part] = window
 
     def _emit(self, launches: Iterable[Launch], origin: Group | Call | None = None) -> None:
         for launch in launches:
@@ -94,6 +117,11 @@ class Lowering:
         return self._places[node]
 
     def _new_place(self, node: Node) -> Operand:
+        if isinstance(node, Argument) and node.position < 0:
+            raise ValueError(
+                "scan: a value of the cell is used outside it, as a running statistic is; "
+                "return it in the state or the output"
+            )
         if isinstance(node, Argument):
             return self._arguments[node.position]
         if isinstance(node, Constant):
@@ -118,10 +146,27 @@ class Lowering:
             return list(product(bound, *map(self._place, group.factors)))
         return [reduction(bound, group) if group.axes else elementwise(bound, group.domain)]
 
-    def _call(self, call: Call) -> list[Launch]:
+    def _call(self, call: Call, written: set[Node]) -> list[Launch]:
         if all(spec.size == 0 for spec in call.specs):
             return []
-        return list(call.schedule(*map(self._place, (*call.inputs, *call.results))))
+        outputs = [
+            self._place(x) if x in written or not call.is_lazy else None for x in call.results
+        ]
+        return list(call.schedule(*map(self._place, call.inputs), *outputs))
+
+
+def _is_reshaped(node: Node) -> bool:
+    """Whether it is a view with all the elements of its base, in their order."""
+    if not isinstance(node, View):
+        return False
+    source, seen = node.example()
+    flat, below = seen.reshaped((seen.size,)), node.inputs[0]
+    is_whole = flat is not None and (flat.shape, flat.strides) == ((source.size,), (1,))
+    return is_whole and (not isinstance(below, View) or _is_reshaped(below))
+
+
+def _is_joined(node: Node) -> bool:
+    return isinstance(node, Result) and isinstance(node.inputs[0], Join)
 
 
 def _overwritten(

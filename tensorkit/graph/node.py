@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from tensorkit.functional import basic
 from tensorkit.functional.expression import Expr
 from tensorkit.functional.formula import Formula
 from tensorkit.kernels.kernel import Launch
-from tensorkit.kernels.operand import Operand
+from tensorkit.kernels.operand import Operand, row_major
 
 __all__ = [
     "IDENTITY",
@@ -25,6 +25,7 @@ __all__ = [
     "Call",
     "Check",
     "Constant",
+    "Join",
     "Map",
     "Node",
     "Positions",
@@ -119,19 +120,39 @@ class View(Node):
 
     window: Callable[[Operand], Operand | None]
 
+    def example(self) -> tuple[Operand, Operand]:
+        """The input in C order, and this window on it."""
+        shape = self.inputs[0].shape
+        seen = self.window(source := Operand(None, self.dtype, shape, row_major(shape)))
+        assert seen is not None
+        return source, seen
+
 
 @dataclass(eq=False, repr=False)
 class Call(Node):
     """An operator with kernels of its own. Its tensors are its `Result`s.
 
     `schedule(*inputs, *outputs)` gives the launches; `backward` is as `Operator` describes it.
+    One that `is_lazy` gets `None` for each output that nothing reads, and for a missing gradient.
     """
 
     name: str
     specs: tuple[TensorSpec, ...]
     schedule: Callable[..., Iterable[Launch]]
     backward: Callable[..., Any] | None
+    is_lazy: bool = False
     results: list[Result] = field(default_factory=list, init=False)
+
+    def with_results(self) -> Call:
+        self.results += [Result((self,), tuple(x.shape), x.dtype_name) for x in self.specs]
+        return self
+
+
+@dataclass(eq=False, repr=False)
+class Join(Call):
+    """The inputs side by side along `axis`. One that is computed is written straight into place."""
+
+    axis: int = 0
 
 
 @dataclass(eq=False, repr=False)
@@ -150,12 +171,12 @@ class Check(Node):
     error: Callable[[tuple[int, ...], Any], Exception]
 
 
-def ancestors(roots: Iterable[Node]) -> list[Node]:
-    """The roots and all that they are computed from, each after its inputs."""
+def ancestors(roots: Iterable[Node], ends: Container[Node] = ()) -> list[Node]:
+    """The roots and all that they are computed from, as far as `ends`, each after its inputs."""
     found = set(roots)
     pending = list(found)
     while pending:
-        for each in pending.pop().inputs:
+        for each in () if (node := pending.pop()) in ends else node.inputs:
             if each not in found:
                 found.add(each)
                 pending.append(each)

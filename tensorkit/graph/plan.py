@@ -23,9 +23,12 @@ from tensorkit.graph.layout import (
 from tensorkit.graph.lowering import Lowering
 from tensorkit.graph.node import Call, Check, Node
 from tensorkit.graph.trace import Trace
+from tensorkit.kernels.kernel import Launch
+from tensorkit.kernels.loop import Loop
 from tensorkit.kernels.operand import Operand, Storage, row_major
-from tensorkit.kernels.program import Program, lower_bound, plan_workspace, workspace_size
+from tensorkit.kernels.program import Program
 from tensorkit.kernels.target import scheduling_for
+from tensorkit.kernels.workspace import lower_bound, plan_workspace, workspace_size
 
 __all__ = ["Plan"]
 
@@ -106,16 +109,9 @@ class Plan:
     def explain(self) -> str:
         launches = self.launches
         lines = [f"{self.operation}: {len(launches)} kernel{'s' * (len(launches) != 1)}"]
-        for number, (launch, origin) in enumerate(
-            zip(launches, self._lowering.origins, strict=True)
-        ):
-            lines.append(f"  {number}: {launch.kernel.name}")
-            if isinstance(origin, Group):
-                lines[-1] += f" over {origin.domain}" + f", reducing axes {origin.axes}" * bool(
-                    origin.axes
-                )
-            if "recipe" in launch.constants:
-                lines.append(f"     {launch.constants['recipe']}")
+        for number, launch in enumerate(launches):
+            head, *details = _described(launch, self._lowering.origins[number])
+            lines += [f"  {number}: {head}", *(f"     {each}" for each in details)]
         placements = plan_workspace(launches)
         size, bound = workspace_size(placements), lower_bound(placements)
         lines.append(f"workspace: {size} bytes, against a lower bound of {bound}")
@@ -125,3 +121,13 @@ class Plan:
             if each.nbytes
         ]
         return "\n".join(lines)
+
+
+def _described(launch: Launch, origin: Group | Call | None = None) -> list[str]:
+    head = launch.kernel.name
+    if isinstance(launch, Loop):
+        head += f" of {launch.steps} steps, in {launch.blocks} block{'s' * (launch.blocks != 1)}"
+        return [head, *(": ".join(_described(each)) for each in launch.bodies[0])]
+    if isinstance(origin, Group):
+        head += f" over {origin.domain}" + f", reducing axes {origin.axes}" * bool(origin.axes)
+    return [head, str(launch.constants["recipe"])] if "recipe" in launch.constants else [head]

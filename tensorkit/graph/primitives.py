@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -21,15 +22,19 @@ __all__ = [
     "broadcast",
     "call",
     "convert",
+    "copied",
     "dot",
     "fold",
     "multiply",
+    "placeholder",
     "positions",
     "refuse_where",
     "spread",
     "stored",
     "swapped",
 ]
+
+_COPY = dataclasses.replace(nodes.IDENTITY)
 
 
 def convert(x: Value, dtype: str, operation: str = "cast") -> Value:
@@ -90,6 +95,16 @@ def stored(x: Value) -> Value:
     return windowed(x, lambda operand: operand)
 
 
+def copied(x: Value) -> Value:
+    """`x` as a node that can have a place of its own in memory."""
+    return Value(nodes.Map((x.node,), x.node.shape, x.node.dtype, _COPY))
+
+
+def placeholder(shape: Sequence[int], dtype: str) -> Value:
+    """A tensor for a trace that is never run, or that puts another in its place first."""
+    return Value(nodes.Argument((), tuple(shape), dtype, -1))
+
+
 def swapped(x: Value) -> Value:
     """`x` with its last two axes swapped."""
     return windowed(x, Operand.swapped)
@@ -128,12 +143,13 @@ def call(
     specs: Sequence[TensorSpec],
     schedule: Callable[..., Iterable[Launch]],
     backward: Callable[..., Any] | None = None,
+    *,
+    is_lazy: bool = False,
 ) -> list[Value]:
     """The results of an operator that has its own kernels."""
     sources = tuple(each.node for each in inputs)
-    node = nodes.Call(sources, (), "bool", name, tuple(specs), schedule, backward)
-    node.results += [nodes.Result((node,), tuple(spec.shape), spec.dtype_name) for spec in specs]
-    return [Value(result) for result in node.results]
+    node = nodes.Call(sources, (), "bool", name, tuple(specs), schedule, backward, is_lazy)
+    return list(map(Value, node.with_results().results))
 
 
 def refuse_where(

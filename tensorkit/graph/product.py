@@ -12,7 +12,7 @@ from typing import Any
 
 from tensorkit.core.alignment import align_up
 from tensorkit.core.dtypes import ITEMSIZE, computing_dtype
-from tensorkit.functional.basic import at_least, at_most, mul_add
+from tensorkit.functional.basic import at_least, at_most, mul_add, quotient
 from tensorkit.functional.expression import Expr, convert, select
 from tensorkit.graph.elementwise import copy, elementwise, pieces, store_results
 from tensorkit.graph.fusion import CHEAP
@@ -20,11 +20,11 @@ from tensorkit.graph.recipe import Bound, Evaluator, Instruction, Recipe, loader
 from tensorkit.kernels.cells import cells
 from tensorkit.kernels.cpu.targets import running_target
 from tensorkit.kernels.kernel import Launch, kernel
-from tensorkit.kernels.language import Builder, Tensor, Variable
+from tensorkit.kernels.language import Builder, Tensor, Variable, as_index
 from tensorkit.kernels.operand import Operand, merge_axes
 from tensorkit.kernels.target import scheduled_device
 
-__all__ = ["new_factor", "plain_product", "product"]
+__all__ = ["Panels", "new_factor", "packed", "plain_product", "product"]
 
 # The most terms that are summed in registers before they join the total.
 _DEPTH = 512
@@ -38,6 +38,10 @@ _SHARED_FROM = 120_000
 _GPU_LANES = 256
 # In multiplications. Up to here a product on a GPU is bound by latency, and fusing it gains most.
 LARGEST_FUSED_ON_GPU = 1 << 25
+
+
+class Panels(Operand):
+    """A right-hand matrix that is packed already, with the shape (panels, rows, span)."""
 
 
 @dataclass
@@ -156,6 +160,19 @@ def _pack_transposed(
                 panel[inner + i, start + k.lane] = values
 
 
+def _panel(b: Tensor, number: Expr, span: int) -> Tensor:
+    panel, sizes = b.row(number), (as_index(span), as_index(1))
+    return replace(panel, shape=(panel.shape[0], sizes[0]), strides=sizes)
+
+
+@kernel
+def pack_panels(k: Builder, b: Tensor, panels: Tensor, *, span: int, is_swapped: bool) -> None:
+    b, pack = (b.T, _pack_transposed) if is_swapped else (b, _pack)
+    for (number,) in k.tasks(panels.shape[0], lanes=k.target.lanes(panels.dtype)):
+        count, depth = at_most(b.shape[1] - number * span, span), (as_index(0), b.shape[0])
+        pack(k, b.at(0, number * span), _panel(panels, number, span), depth, count)
+
+
 @kernel
 def multiply_panels(
     k: Builder,
@@ -164,10 +181,12 @@ def multiply_panels(
     *operands: Any,
     recipe: Recipe,
     vectors: int,
-    is_swapped: bool,
+    is_swapped: bool = False,
+    is_packed: bool = False,
 ) -> None:
     """A task takes a `block` of the result, one panel of `b` at a time, with rows of `vectors`
-    sums in registers. If it `is_swapped`, `b` comes with its last axes swapped."""
+    sums in registers. If it `is_swapped`, `b` comes with its last axes swapped, and
+    if it `is_packed`, as `Panels`."""
     whole = _Job(k, recipe, *operands)
     *batches, height, width = whole.results[0].shape
     lanes, rows = k.target.lanes(whole.dtype), min(8, (k.target.registers - 4) // vectors)
@@ -178,14 +197,15 @@ def multiply_panels(
         b, extent = job.b.T if is_swapped else job.b, job.a.shape[-1]
         top, bottom = down * block[0], at_most((down + 1) * block[0], height)
         # A transposed square at the end of a short part starts before that part.
-        packed = k.scratch((lanes + _DEPTH, span), job.dtype).at(lanes)
+        own = k.scratch((lanes + _DEPTH, span), job.dtype).at(lanes)
         totals = k.scratch((_MOST_TASK_ROWS + rows, span), job.dtype)
         for left in k.range(across * block[1], at_most((across + 1) * block[1], width), span):
             count = at_most(width - left, span)
             for first, last in job.depths(depth):
-                panel = packed.at(-first)
-                pack = _pack_transposed if is_swapped else _pack
-                pack(k, b.at(0, left), panel, (first, last), count)
+                panel = _panel(b, quotient(left, span), span) if is_packed else own.at(-first)
+                if not is_packed:
+                    pack = _pack_transposed if is_swapped else _pack
+                    pack(k, b.at(0, left), panel, (first, last), count)
                 for row in k.range(top, bottom, rows):
                     # Rows past the end repeat the last one, and are not stored.
                     lines = [job.a.row(at_most(row + i, bottom - 1)) for i in range(rows)]
@@ -282,6 +302,38 @@ def _is_better_apart(bound: Bound, lanes: int) -> bool:
     return merge_axes([*bound.results, *bound.sources], [range(bound.results[0].ndim)])[0].ndim == 1
 
 
+def _depth(extent: int) -> int:
+    return -(-extent // -(-extent // _DEPTH)) if extent else 1
+
+
+def _vectors(width: int, lanes: int) -> int:
+    needed = -(-width // lanes)
+    return 1 if needed == 1 else 3 if needed % 6 == 3 else 2
+
+
+def _is_swapped(b: Operand) -> bool:
+    """Whether it lies by columns, which are long enough to be transposed in squares."""
+    return b.strides[-2] == 1 and b.strides[-1] != 1 and b.shape[-2] >= _VECTOR // 4
+
+
+def packed(b: Operand, dtype: str) -> tuple[Launch, Panels]:
+    """The matrix `b`, made ready for many products of `dtype` on the CPU, and what makes it so."""
+    lanes, (extent, width) = running_target().lanes(dtype), b.shape
+    span, is_swapped = lanes * _vectors(width, lanes), _is_swapped(b)
+    panels = Panels.temporary((-(-width // span), extent, span), computing_dtype(dtype))
+    source = b.swapped() if is_swapped else b
+    return pack_panels(source, panels, span=span, is_swapped=is_swapped), panels
+
+
+def _with_panels(a: Operand, b: Panels, bound: Bound) -> Launch:
+    vectors = b.shape[-1] // running_target().lanes(b.dtype)
+    block, depth = (_MOST_TASK_ROWS, b.shape[0] * b.shape[-1]), _depth(a.shape[-1])
+    rest = bound.sources, bound.results, bound.numbers
+    return multiply_panels(
+        block, depth, a, b, *rest, recipe=bound.recipe, vectors=vectors, is_packed=True
+    )
+
+
 def _on_cpu(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
     recipe, rest = bound.recipe, (bound.sources, bound.results, bound.numbers)
     *batch, height, width = bound.results[0].shape
@@ -289,13 +341,12 @@ def _on_cpu(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
     if _is_better_apart(bound, lanes):
         yield from _unfused(a, b, bound)
         return
-    depth = -(-extent // -(-extent // _DEPTH)) if extent else 1
+    depth = _depth(extent)
     if height <= 2 and b.strides[-1] == 1:
         unroll = 1 if width <= lanes else 4 if width <= 4 * lanes else 8
         yield multiply_rows(_MOST_TASK_ROWS, depth, a, b, *rest, recipe=recipe, unroll=unroll)
         return
-    needed = -(-width // lanes)
-    vectors = 1 if needed == 1 else 3 if needed % 6 == 3 else 2
+    vectors = _vectors(width, lanes)
     span = lanes * vectors
     if _thrashes(a) and width > 2 * span:
         yield copy(a, even := new_factor(a.shape, a.dtype))
@@ -307,8 +358,7 @@ def _on_cpu(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
     halves = bool(is_uneven) and height * extent * panels * span > _SHARED_FROM
     down = max(-(-height // _MOST_TASK_ROWS), 1 + halves)
     block = min(align_up(-(-height // down), 8), _MOST_TASK_ROWS), span * (1 + panels // 16)
-    is_swapped = b.strides[-2] == 1 and b.strides[-1] != 1 and extent >= _VECTOR // 4
-    b = b.swapped() if is_swapped else b
+    b = b.swapped() if (is_swapped := _is_swapped(b)) else b
     yield multiply_panels(
         block, depth, a, b, *rest, recipe=recipe, vectors=vectors, is_swapped=is_swapped
     )
@@ -351,6 +401,8 @@ def _gpu_shape(out: Operand) -> dict[str, Any]:
 
 def product(bound: Bound, a: Operand, b: Operand) -> Iterator[Launch]:
     """The launches of a group that starts with `a @ b`."""
+    if isinstance(b, Panels):
+        return iter([_with_panels(a, b, bound)])
     a, b, *others = _flattened(a, b, [*bound.results, *bound.sources])
     count = len(bound.results)
     bound = replace(bound, results=others[:count], sources=others[count:])

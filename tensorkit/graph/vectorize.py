@@ -7,12 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tensorkit.core.spec import TensorSpec
 from tensorkit.graph import primitives
-from tensorkit.graph.node import Call, Map, Node, Product, Reduce, Result, View, ancestors
+from tensorkit.graph.joining import joined
+from tensorkit.graph.node import Call, Join, Map, Node, Product, Reduce, Result, View, ancestors
 from tensorkit.graph.trace import Value
 from tensorkit.kernels.kernel import Launch
+from tensorkit.kernels.loop import Loop, Window, add_window
 from tensorkit.kernels.operand import Operand
 
-__all__ = ["vectorized"]
+__all__ = ["stacked_view", "vectorized"]
+
+_CASE_NANOSECONDS = 1000
 
 
 def vectorized(results: Sequence[Value], stacks: Mapping[Value, Value]) -> list[Value]:
@@ -32,17 +36,23 @@ def vectorized(results: Sequence[Value], stacks: Mapping[Value, Value]) -> list[
     ]
 
 
+def stacked_view(view: View, stack: Node) -> View:
+    """`view` of each entry of `stack`."""
+    shape = stack.shape[0], *view.shape
+
+    def window(many: Operand) -> Operand | None:
+        one = view.window(many.with_layout(many.shape[1:], many.strides[1:]))
+        return one and one.with_layout(shape, (many.strides[0], *one.strides))
+
+    return View((stack,), shape, view.dtype, window)
+
+
 def _stacked(node: Node, made: Mapping[Node, Node], shape: tuple[int, ...]) -> Node:
     if isinstance(node, Reduce):
         axes = tuple(axis + 1 for axis in node.axes)
         return dataclasses.replace(node, inputs=(made[node.inputs[0]],), shape=shape, axes=axes)
     if isinstance(node, View):
-
-        def window(stack: Operand) -> Operand | None:
-            one = node.window(stack.with_layout(stack.shape[1:], stack.strides[1:]))
-            return one and one.with_layout(shape, (stack.strides[0], *one.strides))
-
-        return View((made[node.inputs[0]],), shape, node.dtype, window)
+        return stacked_view(node, made[node.inputs[0]])
     assert isinstance(node, Map | Product)
 
     def aligned(source: Node) -> Node:
@@ -56,13 +66,21 @@ def _stacked(node: Node, made: Mapping[Node, Node], shape: tuple[int, ...]) -> N
 
 def _stacked_call(call: Call, made: Mapping[Node, Node], count: int) -> list[Node]:
     """Nothing is known of an operator's axes, so its kernels run once for each case."""
+    inputs = [Value(made.get(each, each)) for each in call.inputs]
+    if isinstance(call, Join):
+        shapes = [(count, *each.shape) for each in call.inputs]
+        parts = list(map(primitives.broadcast, inputs, shapes))
+        return [joined(parts, call.axis + 1, call.specs[0].dtype_name).node]
     is_stacked = [each in made for each in call.inputs] + [True] * len(call.specs)
 
-    def schedule(*operands: Operand) -> Iterator[Launch]:
-        for case in range(count):
-            pairs = zip(operands, is_stacked, strict=True)
-            yield from call.schedule(*(each[case] if stacked else each for each, stacked in pairs))
+    def schedule(*operands: Operand | None) -> Iterator[Launch]:
+        windows: list[Window] = []
+        inside = [
+            x and add_window(windows, Window(x[0], x.strides[0]) if stacked else Window(x))
+            for x, stacked in zip(operands, is_stacked, strict=True)
+        ]
+        yield Loop([list(call.schedule(*inside))], windows, count, 1, _CASE_NANOSECONDS * count)
 
-    inputs = [Value(made.get(each, each)) for each in call.inputs]
     specs = [TensorSpec((count, *spec.shape), spec.dtype_name) for spec in call.specs]
-    return [each.node for each in primitives.call(call.name, inputs, specs, schedule)]
+    results = primitives.call(call.name, inputs, specs, schedule, is_lazy=call.is_lazy)
+    return [each.node for each in results]

@@ -255,6 +255,11 @@ class Builder:
         """Stops the program after this phase if `condition` holds in any lane."""
         self.emit(st.Refuse(convert(condition, "bool")))
 
+    def poll(self) -> None:
+        """Lets Ctrl-C end the task here. Tasks that may run long need this now and then."""
+        self._require_all_lanes("k.poll")
+        self.emit(st.Poll())
+
     def _require_all_lanes(self, operation: str) -> None:
         if self.in_lane_loop:
             raise ValueError(f"{operation}: needs all lanes, so it cannot be inside k.lanes()")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from tensorkit.core.dtypes import ITEMSIZE, DTypeLike, dtype_name
 from tensorkit.core.errors import BoundsError
@@ -53,7 +53,7 @@ class Operand:
     offset: int = 0
 
     @classmethod
-    def temporary(cls, shape: ShapeLike, dtype: DTypeLike) -> Operand:
+    def temporary(cls, shape: ShapeLike, dtype: DTypeLike) -> Self:
         """C-ordered workspace that lasts from the first kernel that is given it to the last."""
         extents, name = Shape(shape), dtype_name(dtype, "Operand.temporary")
         storage = Storage(nbytes=extents.size * ITEMSIZE[name])
@@ -70,6 +70,10 @@ class Operand:
     @property
     def nbytes(self) -> int:
         return self.size * ITEMSIZE[self.dtype]
+
+    def is_same(self, other: Operand) -> bool:
+        layouts = ((x.storage, x.shape, x.strides, x.offset) for x in (self, other))
+        return next(layouts) == next(layouts)
 
     def with_layout(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> Operand:
         return Operand(self.storage, self.dtype, tuple(shape), tuple(strides), self.offset + shift)

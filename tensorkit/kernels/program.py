@@ -3,89 +3,21 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import struct
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorkit.core.alignment import align_up
 from tensorkit.core.backend import Backend
 from tensorkit.core.dtypes import ITEMSIZE
-from tensorkit.kernels.cpu.jit import machine_code
+from tensorkit.kernels.cpu.jit import MachineCode, machine_code
 from tensorkit.kernels.cpu.launcher import STACK_WORKSPACE
 from tensorkit.kernels.cpu.runtime import runtime
 from tensorkit.kernels.kernel import Launch
+from tensorkit.kernels.loop import Loop
 from tensorkit.kernels.operand import Operand, Storage
+from tensorkit.kernels.workspace import Placement, locate, plan_workspace, workspace_size
 
-__all__ = ["Placement", "Program", "locate", "lower_bound", "plan_workspace", "workspace_size"]
-
-# Placing by size takes quadratic time.
-_MOST_SORTED = 1000
-
-
-@dataclass
-class Placement:
-    """Where a temporary lies in the workspace, and the first and last launch that use it."""
-
-    nbytes: int
-    first: int
-    last: int
-    offset: int = 0
-
-    @property
-    def end(self) -> int:
-        return self.offset + align_up(self.nbytes)
-
-
-def plan_workspace(launches: Sequence[Launch]) -> dict[Storage, Placement]:
-    """Gives each temporary the lowest aligned offset that is free throughout its lifetime.
-
-    They are placed as they are born. If that leaves holes, placing the largest first may do better.
-    """
-    placements: dict[Storage, Placement] = {}
-    for step, launch in enumerate(launches):
-        for operand in launch.operands:
-            if (storage := operand.storage) is not None and storage.argument is None:
-                placements.setdefault(storage, Placement(storage.nbytes, step, step)).last = step
-    live: list[Placement] = []
-    for placement in placements.values():
-        live = [each for each in live if each.last >= placement.first]
-        _place_among(placement, live)
-        live.append(placement)
-    size = workspace_size(placements)
-    if size == lower_bound(placements) or len(placements) > _MOST_SORTED:
-        return placements
-    by_size: dict[Storage, Placement] = {}
-    for storage, born in sorted(placements.items(), key=lambda pair: -pair[1].nbytes):
-        others = [p for p in by_size.values() if p.first <= born.last and born.first <= p.last]
-        _place_among(by_size.setdefault(storage, replace(born, offset=0)), others)
-    return (
-        {each: by_size[each] for each in placements}
-        if workspace_size(by_size) < size
-        else placements
-    )
-
-
-def _place_among(placement: Placement, others: Iterable[Placement]) -> None:
-    for other in sorted(others, key=lambda each: each.offset):
-        if placement.end <= other.offset:
-            break
-        placement.offset = max(placement.offset, other.end)
-
-
-def workspace_size(placements: dict[Storage, Placement]) -> int:
-    return max((each.end for each in placements.values()), default=0)
-
-
-def lower_bound(placements: dict[Storage, Placement]) -> int:
-    """The most aligned bytes that are alive at once."""
-    changes: Counter[int] = Counter()
-    for each in placements.values():
-        changes[each.first] += align_up(each.nbytes)
-        changes[each.last + 1] -= align_up(each.nbytes)
-    return max(itertools.accumulate((changes[step] for step in sorted(changes)), initial=0))
+__all__ = ["Program"]
 
 
 class Program:
@@ -99,11 +31,8 @@ class Program:
     def __init__(self, launches: Sequence[Launch]) -> None:
         placements = plan_workspace(launches)
         self.workspace_bytes = workspace_size(placements)
-        self._code = [machine_code(launch) for launch in launches]
-        words = [len(launches)]
-        for launch, code in zip(launches, self._code, strict=True):
-            arguments = [word for value in launch.values() for word in _encode(value, placements)]
-            words += [code.address, len(arguments), *arguments]
+        self._code: list[MachineCode] = []
+        words = self._table(launches, placements)
         table, run = struct.pack(f"{len(words)}q", *words), runtime().run
         self.run: Callable[..., int]
         if self.workspace_bytes > STACK_WORKSPACE:
@@ -112,6 +41,30 @@ class Program:
             self.run = functools.partial(run, table, None)
         self.repeat = self.run
 
+    def _table(self, launches: Sequence[Launch], placements: dict[Storage, Placement]) -> list[int]:
+        """The number of launches, then each one's address, number of words, and those words."""
+        words = [len(launches)]
+        for launch in launches:
+            if isinstance(launch, Loop):
+                address, arguments = runtime().loop, self._loop(launch, placements)
+            else:
+                self._code.append(code := machine_code(launch))
+                address = code.address
+                arguments = [word for x in launch.values() for word in _encode(x, placements)]
+            words += [address, len(arguments), *arguments]
+        return words
+
+    def _loop(self, loop: Loop, placements: dict[Storage, Placement]) -> list[int]:
+        """As `cpu.tables` reads it. The first window is the workspace."""
+        windows = [*locate(loop.workspace, placements), loop.workspace.shape[1], 0, 0]
+        for each in loop.windows:
+            size, mask = ITEMSIZE[each.start.dtype], 1 if each.alternates else -1
+            windows += [*locate(each.start, placements), each.block * size, each.step * size, mask]
+        tables = list(map(self._table, loop.bodies, loop.placements))
+        bodies = [word for table in tables for word in table]
+        counts = loop.blocks, loop.steps, loop.nanoseconds, 1 + len(loop.windows)
+        return [*counts, len(bodies) - len(tables[-1]), *windows, *bodies]
+
 
 def _encode(value: Operand | float, placements: dict[Storage, Placement]) -> tuple[int, ...]:
     if isinstance(value, float):
@@ -119,15 +72,6 @@ def _encode(value: Operand | float, placements: dict[Storage, Placement]) -> tup
     if not isinstance(value, Operand):
         return (value,)
     return locate(value, placements)
-
-
-def locate(operand: Operand, placements: dict[Storage, Placement]) -> tuple[int, int]:
-    """An address as the number of a base, of which 0 is the workspace, and a distance from it."""
-    assert operand.storage is not None
-    distance = operand.offset * ITEMSIZE[operand.dtype]
-    if operand.storage.argument is None:
-        return 0, placements[operand.storage].offset + distance
-    return 1 + operand.storage.argument, distance
 
 
 def _with_workspace(run: Callable[..., int], table: bytes, nbytes: int) -> Callable[..., int]:

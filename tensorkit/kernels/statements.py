@@ -22,6 +22,7 @@ __all__ = [
     "Loop",
     "Memory",
     "Phase",
+    "Poll",
     "Read",
     "ReduceLanes",
     "Refuse",
@@ -165,6 +166,11 @@ class Refuse(Statement):
     """If `condition` holds in any lane, no later phase or kernel of the program runs."""
 
     condition: Expr
+
+
+@dataclass(eq=False)
+class Poll(Statement):
+    """The task may end here, if the call has been interrupted."""
 
 
 @dataclass(eq=False)

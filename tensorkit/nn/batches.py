@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 from tensorkit.core import storage
@@ -21,6 +21,7 @@ from tensorkit.graph.trace import Value
 from tensorkit.kernels.kernel import Launch, kernel
 from tensorkit.kernels.language import Builder, Tensor
 from tensorkit.kernels.operand import Operand, merge_axes
+from tensorkit.nn.data import Samples
 from tensorkit.nn.parameter import Store, read, write
 
 __all__ = ["Rows", "Sweep"]
@@ -67,16 +68,17 @@ def _paired(source: Operand, target: Operand) -> tuple[Operand, ...]:
 
 
 class Rows:
-    """Some rows of `columns`, which are inputs, targets and perhaps weights, on one device."""
+    """Some rows of `samples`, which are on one device."""
 
-    def __init__(self, columns: Sequence[Array], indices: Array) -> None:
-        self.columns, self.indices, self.count = tuple(columns), indices, len(indices)
-        self.order = storage.allocate([self.count], "int64", storage.device_of(columns[0]))
+    def __init__(self, samples: Samples, indices: Array) -> None:
+        self.samples, self.indices, self.count = samples, indices, len(indices)
+        self.columns = samples.columns
+        self.order = storage.allocate([self.count], "int64", storage.device_of(samples.x))
         write(self.order, indices)
 
 
 class Sweep:
-    """Runs `body(state, *batch)` on each batch of some rows. It gives a number, of which the sweep
+    """Runs `body(state, batch)` on each batch of some rows. It gives a number, of which the sweep
     keeps the total, and the state's new values. After the batch come its entries of any tables.
 
     The inputs come as `dtype`, if that is given. `identity` is as for a `Routine`.
@@ -96,12 +98,13 @@ class Sweep:
         self._counters = Store(specs, device)
         self._state = {**state, **self._counters.views}
         self._total = unwrap(self._counters.views["total"])
-        self._routines: dict[tuple[int, int, int], Routine] = {}
+        self._routines: dict[Hashable, Routine] = {}
         self._paces: dict[int, int] = {}
 
     def variant(self, rows: Rows, size: int, stride: int, *tables: Array) -> Variant:
         """The program for batches of `size` rows, which start `stride` apart."""
-        count = len(rows.columns)
+        count, form = len(rows.columns), rows.samples.form
+        dtype = None if rows.samples.skipped else self._dtype
 
         def schedule(number: Operand, order: Operand, *operands: Operand) -> Iterator[Launch]:
             half = len(operands) // 2
@@ -111,16 +114,16 @@ class Sweep:
 
         def build(state: Mapping[Any, Value], order: Value, *sources: Value) -> Any:
             specs = [TensorSpec((size, *x.shape[1:]), x.dtype) for x in sources[:count]]
-            specs[0] = TensorSpec(specs[0].shape, self._dtype or specs[0].dtype)
+            specs[0] = TensorSpec(specs[0].shape, dtype or specs[0].dtype)
             specs += [TensorSpec((), table.dtype) for table in sources[count:]]
             batch = primitives.call("batch", [state["batch"], order, *sources], specs, schedule)
             counters = {"batch": state["batch"] + 1}
-            number, updates = self._body(state, batch[:count], *batch[count:])
+            number, updates = self._body(state, Samples.of(form, batch[:count]), *batch[count:])
             if number is not None:
                 counters["total"] = state["total"] + number
             return [], {**updates, **counters}
 
-        if (routine := self._routines.get(key := (size, stride, count))) is None:
+        if (routine := self._routines.get(key := (size, stride, form))) is None:
             routine = Routine(
                 self._name, build, self._state, self._identity and (self._identity, key)
             )

@@ -77,9 +77,11 @@ class Component(metaclass=_Constructing):
         bound = inspect.signature(type(self).__init__).bind(self, *self._given[0], **self._given[1])
         if self._is_built_in():
             changes = {name: vars(self)[name] for name in self._reassigned} | changes
-            bound.arguments.update(
-                {n: x for n, x in changes.items() if n in bound.signature.parameters}
-            )
+            named = bound.signature.parameters
+            bound.arguments.update({n: x for n, x in changes.items() if n in named})
+            if "options" in named:
+                others = {n: x for n, x in changes.items() if n not in named}
+                bound.arguments["options"] = bound.arguments.get("options", {}) | others
         return bound.args[1:], bound.kwargs
 
     def _settings(self) -> dict[str, Any]:

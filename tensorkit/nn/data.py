@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,8 +18,48 @@ from tensorkit.graph.kinds import as_argument
 from tensorkit.graph.layout import regularize
 from tensorkit.graph.primitives import convert, refuse_where
 from tensorkit.graph.trace import Value
+from tensorkit.operators.ragged import padded, series_of
 
-__all__ = ["as_data", "as_samples", "column_names", "in_order", "place", "require_finite", "split"]
+__all__ = [
+    "Samples",
+    "as_data",
+    "as_samples",
+    "as_series",
+    "column_names",
+    "example_of",
+    "in_order",
+    "items_of",
+    "place",
+    "require_finite",
+    "split",
+]
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """Arrays, or their traced values, with a row for each sample. `x` is what the first `skipped`
+    layers make of the inputs. `target_lengths` are for targets that came as a list of series."""
+
+    x: Any
+    y: Any
+    weights: Any = None
+    lengths: Any = None
+    target_lengths: Any = None
+    skipped: int = 0
+
+    @property
+    def form(self) -> tuple[tuple[str, ...], int]:
+        """All but the arrays themselves."""
+        roles = "x", "y", "weights", "lengths", "target_lengths"
+        return tuple(role for role in roles if getattr(self, role) is not None), self.skipped
+
+    @property
+    def columns(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, role) for role in self.form[0])
+
+    @classmethod
+    def of(cls, form: tuple[tuple[str, ...], int], columns: Sequence[Any]) -> Samples:
+        return cls(**dict(zip(form[0], columns, strict=True)), skipped=form[1])
 
 
 def as_data(operation: str, name: str, given: Any) -> Array:
@@ -35,8 +77,8 @@ def as_data(operation: str, name: str, given: Any) -> Array:
 
 
 def column_names(x: Any) -> list[str] | None:
-    """Those of a data frame, if they are all different strings."""
-    names = list(getattr(x, "columns", ()))
+    """Those of a data frame, or of the first of a list, if they are all different strings."""
+    names = list(getattr(x[0] if type(x) in (list, tuple) and x else x, "columns", ()))
     is_named = names and len({name for name in names if isinstance(name, str)}) == len(names)
     return list(map(str, names)) if is_named else None
 
@@ -71,20 +113,59 @@ def _widened(operation: str, name: str, array: Array) -> Array:
     return array.astype(np.float64)
 
 
-def as_samples(
-    operation: str, x: Any, y: Any, weights: Any, names: list[str] | None
-) -> tuple[Array, ...]:
-    """Inputs, targets and any weights, with the same number of rows, which is not zero."""
-    arrays = as_data(operation, "x", in_order(operation, x, names)), as_data(operation, "y", y)
-    count = arrays[0].shape[0]
-    if not count or count != arrays[1].shape[0]:
+def items_of(
+    operation: str, name: str, given: Any, lengths: Any, names: list[str] | None = None
+) -> list[Array] | None:
+    """The arrays of a list of series that differ in length, or of frames."""
+    if (items := series_of(operation, given, lengths, 1)) is None:
+        return None
+    names = names or column_names(items[0])
+    return [as_data(operation, name, in_order(operation, each, names)) for each in items]
+
+
+def as_series(
+    operation: str, given: Any, lengths: Any, names: list[str] | None = None, name: str = "x"
+) -> tuple[Array, Array | None]:
+    """One array, and the lengths of its series if it is padded."""
+    if items := items_of(operation, name, given, lengths, names):
+        whole, lengths = padded(operation, items)
+        return whole, None if lengths.min() == lengths.max() else lengths
+    x = as_data(operation, name, in_order(operation, given, names))
+    if lengths is None:
+        return x, None
+    lengths = as_data(operation, "lengths", lengths)
+    if x.ndim < 2 or lengths.shape != x.shape[:1]:
         raise ValueError(
-            f"{operation}: x has shape {arrays[0].shape} and y has {arrays[1].shape}; they need "
-            "the same number of rows, and at least one"
+            f"{operation}: x has shape {x.shape} and lengths has {lengths.shape}; they need to be "
+            "(batch, steps, ...) and (batch,)"
         )
-    if weights is None:
-        return arrays
-    weights = moved(as_data(operation, "sample_weight", weights), "cpu", operation)
+    return x, lengths
+
+
+def example_of(operation: str, given: Any) -> Array:
+    """Data of the shape to build for. Of a list of series, that is the longest alone."""
+    if items := series_of(operation, given, None, 1):
+        return as_data(operation, "x", max(items, key=len))[None]
+    return as_data(operation, "x", given)
+
+
+def as_samples(
+    operation: str, x: Any, y: Any, weights: Any, lengths: Any, names: list[str] | None
+) -> Samples:
+    """All with the same number of rows, which is not zero."""
+    x, lengths = as_series(operation, x, lengths, names)
+    y, target_lengths = as_series(operation, y, None, name="y")
+    if not (count := x.shape[0]) or count != y.shape[0]:
+        raise ValueError(
+            f"{operation}: x has shape {x.shape} and y has {y.shape}; they need the same number "
+            "of rows, and at least one"
+        )
+    weights = None if weights is None else _as_weights(operation, weights, count)
+    return Samples(x, y, weights, lengths, target_lengths)
+
+
+def _as_weights(operation: str, given: Any, count: int) -> Array:
+    weights = moved(as_data(operation, "sample_weight", given), "cpu", operation)
     if weights.shape not in ((count,), (count, 1)):
         raise ValueError(
             f"{operation}: sample_weight has shape {weights.shape}, but needs one number for each "
@@ -96,7 +177,7 @@ def as_samples(
             f"{operation}: sample_weight has {weights[bad[0]]} at row {bad[0]}; weights must be "
             "finite and not negative"
         )
-    return *arrays, weights
+    return weights
 
 
 def place(index: tuple[int, ...]) -> str:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from tensorkit.graph.routine import Routine
 from tensorkit.graph.trace import Value
 from tensorkit.nn.batches import Rows
 from tensorkit.nn.component import real
-from tensorkit.nn.data import as_samples
+from tensorkit.nn.data import Samples, as_samples
 from tensorkit.nn.normalization import Standardize
 from tensorkit.nn.objective import Objective, State
 from tensorkit.nn.optimizer import Clock, Epoch, Optimizer
@@ -167,15 +169,16 @@ class Descent:
         state = {**memory.views, "seed": seed}
         self.sweep = objective.sweep("fit", self._update, state, "update")
         self._loss = storage.allocate((), "float64", objective.device)
-        state = {**objective.store.views, **state}
-        self.routine = Routine("step", self._checked_update, state, objective.identity("update"))
+        self._state = {**objective.store.views, **state}
+        self._routine = functools.cache(self._new_routine)
+        self.routine = self._routine((("x", "y"), 0))
         self._results, self._is_scaled = (self._loss,), False
 
     def _update(
-        self, state: State, batch: Sequence[Value], rate: Value, *, is_checked: bool = False
+        self, state: State, batch: Samples, rate: Value, *, is_checked: bool = False
     ) -> tuple[Value, dict[Any, Value]]:
         optimizer, objective = self._optimizer, self._objective
-        operation, count = "step" if is_checked else "fit", batch[0].shape[0]
+        operation, count = "step" if is_checked else "fit", batch.x.shape[0]
         # The numbers come first, so that each update can join the product that makes its gradient.
         updates: dict[Any, Value] = {"step": state["step"] + 1}
         numbers = [state[name] for name in optimizer.numbers]
@@ -199,33 +202,40 @@ class Descent:
             updates.update(zip(keys, update(weight, grad, *averages), strict=True))
         return total, updates | run.updates
 
-    def _checked_update(self, state: State, rate: Value, *batch: Value) -> Any:
-        total, updates = self._update(state, batch, rate, is_checked=True)
-        return [total / batch[0].shape[0]], updates
+    def _new_routine(self, form: Any) -> Routine:
+        def build(state: State, rate: Value, *columns: Value) -> Any:
+            total, updates = self._update(state, Samples.of(form, columns), rate, is_checked=True)
+            return [total / columns[0].shape[0]], updates
 
-    def step(self, x: Any, y: Any, weights: Any) -> float:
+        return Routine("step", build, self._state, self._objective.identity(("update", form)))
+
+    def step(self, x: Any, y: Any, weights: Any, lengths: Any) -> float:
         rate, clock = self._optimizer.learning_rate, self._clock
         if type(rate) is not float or not 0 <= rate < math.inf:
             rate = np.asarray(rates(rate, clock.steps - clock.first_step, 1, None)).item()
         inputs: tuple[Any, ...] = rate, unwrap(x), unwrap(y)
-        if weights is not None or (variant := self.routine.known(inputs)) is None:
-            inputs = rate, *self.batch(x, y, weights)
-            variant = self.routine.variant(inputs)
+        is_plain = weights is None and lengths is None
+        if not is_plain or (variant := self.routine.known(inputs)) is None:
+            batch = self._batch(x, y, weights, lengths)
+            variant = self._routine(batch.form).variant(inputs := (rate, *batch.columns))
         variant.run(inputs, self._results)
         clock.steps += 1
         return float(self._loss if type(self._loss) is np.ndarray else read(self._loss))
 
-    def batch(self, x: Any, y: Any, weights: Any) -> list[Any]:
+    def _batch(self, x: Any, y: Any, weights: Any, lengths: Any) -> Samples:
         """The arrays of a step, on the device."""
         objective = self._objective
-        given = as_samples("step", x, y, weights, objective.model._columns)
-        columns = [storage.moved(each, objective.device, "step") for each in given[:2]]
+        given = as_samples("step", x, y, weights, lengths, objective.model._columns)
+        batch = objective.placed("step", replace(given, weights=None))
         if not self._is_scaled:
-            objective.standardize(
-                "step", Rows(columns, np.arange(len(given[0]))), Standardize.FROM_STEP
-            )
+            rows = Rows(batch, np.arange(len(given.x)))
+            objective.standardize("step", rows, Standardize.FROM_STEP)
             self._is_scaled = True
-        return columns + [objective.weights("step", each) for each in given[2:]]
+        return (
+            batch
+            if weights is None
+            else replace(batch, weights=objective.weights("step", given.weights))
+        )
 
     def epochs(self, rows: Rows, batch_size: int, shuffle: bool) -> Epoch:
         clock, count = self._clock, -(-rows.count // batch_size)

@@ -17,9 +17,9 @@ from tensorkit.core.views import TensorView
 from tensorkit.graph.kinds import is_tensor
 from tensorkit.graph.primitives import broadcast, convert
 from tensorkit.graph.trace import Value, current_trace
-from tensorkit.nn.building import build, gather, tentatively
+from tensorkit.nn.building import Misfit, build, gather, series_input, tentatively, without_padding
 from tensorkit.nn.component import Component
-from tensorkit.nn.data import as_data
+from tensorkit.nn.data import example_of
 from tensorkit.nn.parameter import Parameter, Store
 from tensorkit.nn.passes import Pass, current_pass
 from tensorkit.nn.prediction import Predictor
@@ -102,7 +102,25 @@ class Layer(Component):
     @property
     def training(self) -> bool:
         """In `forward`, whether this is a step of training."""
-        return (run := current_pass.get()) is not None and run.clock is not None
+        if (run := current_pass.get()) is not None:
+            run.changes += 1
+        return run is not None and run.clock is not None
+
+    def lengths(self, x: Any) -> Any:
+        """In `forward`, how many real steps each series of `x` has along axis 1, or `None` if `x`
+        has no padding. A layer that asks must see to it that the padding decides nothing."""
+        run = current_pass.get()
+        return run.padding.lengths(x, is_asked=True) if run else None
+
+    def with_lengths(self, y: Any, lengths: Any) -> Any:
+        """`y`, as series with these lengths. Work on each step keeps the lengths without this."""
+        if lengths is not None and (y.ndim < 2 or tuple(lengths.shape) != tuple(y.shape[:1])):
+            raise ValueError(
+                f"{type(self).__name__}: lengths of shape {tuple(lengths.shape)} do not suit "
+                f"series of shape {tuple(y.shape)}"
+            )
+        run = current_pass.get()
+        return run.padding.declare(y, lengths) if run else y
 
     def uniform(self, shape: ShapeLike) -> Value:
         """While training, random numbers in [0, 1) that differ at each step and each call."""
@@ -164,13 +182,17 @@ class Layer(Component):
                 f"{type(self).__name__}: was not reached when its model was built; make layers in "
                 "__init__ or setup, and call each of them on every input"
             )
-        if not self.accepts(tuple(x.shape), built_for := tuple(self._input.shape)):
-            expected = ", ".join(["batch", *map(str, built_for[1:])])
-            raise ValueError(
-                f"{type(self).__name__}: was built for inputs of shape ({expected}), but got "
-                f"{tuple(x.shape)}; the batch axis is first and channels are last"
-            )
-        result = run.outputs[self] = self.forward(x, *others, **options)
+        if not self.accepts(tuple(x.shape), tuple(self._input.shape)):
+            raise Misfit(self, tuple(x.shape))
+        before = run.changes
+        for each in (x, *others):
+            run.padding.lengths(each)
+        with run.padding.watching(type(self).__name__):
+            result = run.outputs[self] = self.forward(x, *others, **options)
+            for each in flatten(result)[0]:
+                run.padding.lengths(each)
+        if run.changes > before:
+            run.changing.add(self)
         return result
 
     def _set_up(self, run: Pass, spec: TensorSpec) -> None:
@@ -245,7 +267,7 @@ class Layer(Component):
     def build(self, x: Any, *, seed: int | None = None) -> Layer:
         """Makes the parameters that it lacks, for data like `x` or for a `TensorSpec`."""
         seed = self._seed if seed is None else integer(seed, "build", "the seed", minimum=0)
-        example = x if isinstance(x, TensorSpec) else as_data("build", "x", x)
+        example = x if isinstance(x, TensorSpec) else example_of("build", x)
         build(self, x, TensorSpec(example.shape, example.dtype), seed)
         return self
 
@@ -254,17 +276,28 @@ class Layer(Component):
         gather(self, check_device(device, "to"))
         return self
 
-    def predict(self, x: Any) -> Any:
-        """The last layer's output for each row of `x`, as an array of the same kind and device."""
+    def predict(self, x: Any, *, lengths: Any = None) -> Any:
+        """The last layer's output for each row of `x`, as an array of the same kind and device.
+
+        Series of unequal lengths come padded and with `lengths`, or in a list. If the output is
+        series too, they have zeros for padding, or are a list.
+        """
         predictor = self._predictor
         if predictor is None or predictor.revision.is_stale():
             with tentatively(self, x):
-                self.build(as_data("predict", "x", x))
+                self.build(example_of("predict", x))
                 predictor = self._predictor = Predictor(self)
-                return predictor.predict(x)
-        return predictor.predict(x)
+                return predictor.predict(x, lengths)
+        return predictor.predict(x, lengths)
 
-    def apply(self, parameters: Mapping[str, Any], x: Any, *others: Any, **options: Any) -> Any:
+    def apply(
+        self,
+        parameters: Mapping[str, Any],
+        x: Any,
+        *others: Any,
+        lengths: Any = None,
+        **options: Any,
+    ) -> Any:
         """In a function for `tk.compile` or `tk.grad`, the output with these parameters in the
         place of its own."""
         self._require_built("apply")
@@ -278,8 +311,9 @@ class Layer(Component):
             each: cast(parameters.get(name, each.view), each.spec.dtype_name)
             for name, each in tensors.items()
         }
-        with Pass(self.dtype.name, values).active():
-            return self(x if isinstance(x, Value) else cast(x, x.dtype), *others, **options)
+        with Pass(self.dtype.name, values).active() as run:
+            x = series_input("apply", run, x if isinstance(x, Value) else cast(x, x.dtype), lengths)
+            return without_padding(run, self(x, *others, **options))[0]
 
     def summary(self) -> str:
         """A table of the layers, with their output shapes and numbers of parameters."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tensorkit.core.dtypes import FLOATS, DTypeLike
@@ -16,7 +16,6 @@ from tensorkit.nn.component import real
 from tensorkit.nn.layer import Layer
 from tensorkit.operators.movement import gather
 from tensorkit.operators.ops import Ops
-from tensorkit.operators.paths import transform_path
 from tensorkit.operators.reductions import log_softmax, softmax
 from tensorkit.operators.scalar import SCALAR_OPS
 
@@ -30,8 +29,10 @@ __all__ = [
     "PReLU",
     "Residual",
     "Sequential",
-    "TransformPath",
+    "as_activation",
     "channels",
+    "require_steps",
+    "series_channels",
 ]
 
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
@@ -41,7 +42,7 @@ ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _activation(operation: str, given: Any) -> Callable[[Any], Any]:
+def as_activation(operation: str, given: Any) -> Callable[[Any], Any]:
     if isinstance(given, type):
         raise DTypeError(f"{operation}: got the class {given.__name__}; call it to make a layer")
     if callable(given):
@@ -61,6 +62,30 @@ def channels(layer: Layer, shape: Shape) -> int:
             f"has shape {tuple(shape[1:])}; use x[:, None] for one channel, or x[None] for one row"
         )
     return shape[-1]
+
+
+def series_channels(layer: Layer, shape: Sequence[int]) -> int:
+    if len(shape) != 3 or not (shape[1] and shape[2]):
+        raise ValueError(
+            f"{type(layer).__name__}: needs inputs of shape (batch, steps, channels), but a sample "
+            f"has shape {tuple(shape[1:])}; use x[..., None] for one channel, x[None] for one "
+            "series, or sequences=True in a recurrent layer before it"
+        )
+    return shape[2]
+
+
+@function
+def _refuse_short(lengths: Value, *, message: str, shortest: int) -> tuple[()]:
+    refuse_where(lengths < shortest, lengths, lambda _, n: ValueError(f"{message} {n}"))
+    return ()
+
+
+def require_steps(layer: Layer, x: Any, shortest: int) -> None:
+    message = f"{type(layer).__name__}: a window needs {shortest} steps, but a series there has"
+    if x.shape[1] < shortest:
+        raise ValueError(f"{message} {x.shape[1]}")
+    if shortest > 1 and (lengths := layer.lengths(x)) is not None:
+        _refuse_short(lengths, message=message, shortest=shortest)
 
 
 class Sequential(Layer):
@@ -117,11 +142,11 @@ class Activation(Layer):
 
     def __init__(self, activation: Any, *, dtype: DTypeLike = None) -> None:
         super().__init__(dtype=dtype)
-        _activation("Activation", activation)
+        as_activation("Activation", activation)
         self.activation = activation
 
     def forward(self, x: Any) -> Any:
-        return _activation("Activation", self.activation)(x)
+        return as_activation("Activation", self.activation)(x)
 
 
 class Dense(Layer):
@@ -134,7 +159,7 @@ class Dense(Layer):
     ) -> None:
         super().__init__(dtype=dtype)
         if activation is not None:
-            _activation("Dense", activation)
+            as_activation("Dense", activation)
         self.units = integer(units, "Dense", "units", minimum=1)
         self.activation, self.use_bias = activation, bool(use_bias)
 
@@ -145,7 +170,7 @@ class Dense(Layer):
 
     def forward(self, x: Any) -> Any:
         y = x @ self.weight + self.bias if self.use_bias else x @ self.weight
-        return y if self.activation is None else _activation("Dense", self.activation)(y)
+        return y if self.activation is None else as_activation("Dense", self.activation)(y)
 
 
 class PReLU(Layer):
@@ -212,7 +237,7 @@ class Embedding(Layer):
         return True
 
     def forward(self, x: Any) -> Any:
-        return _look_up(self.weight, x)
+        return self.with_lengths(_look_up(self.weight, x), self.lengths(x))
 
 
 class Flatten(Layer):
@@ -222,30 +247,3 @@ class Flatten(Layer):
 
     def forward(self, x: Any) -> Any:
         return x.reshape(x.shape[0], math.prod(x.shape[1:]))
-
-
-class TransformPath(Layer):
-    """`tk.transform_path` of inputs of shape (batch, ..., length, channels)."""
-
-    keeps_dtype = _only_rearranges = True
-
-    def __init__(
-        self,
-        *,
-        time_aug: bool = False,
-        lead_lag: bool = False,
-        end_time: float = 1.0,
-        dtype: DTypeLike = None,
-    ) -> None:
-        super().__init__(dtype=dtype)
-        self.time_aug, self.lead_lag = bool(time_aug), bool(lead_lag)
-        self.end_time = real(end_time, "TransformPath", "end_time", "(-inf, inf)")
-
-    def forward(self, x: Any) -> Any:
-        if x.ndim < 3:
-            raise ValueError(
-                "TransformPath: needs inputs of shape (batch, ..., length, channels), "
-                f"not {tuple(x.shape)}"
-            )
-        options = {"time_aug": self.time_aug, "lead_lag": self.lead_lag}
-        return transform_path(x, end_time=self.end_time, **options)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,11 @@ import numpy as np
 from tensorkit.core.arrays import Array
 from tensorkit.core.shape import integer
 from tensorkit.core.spec import TensorSpec
-from tensorkit.graph.trace import Value
 from tensorkit.nn.batches import Rows
+from tensorkit.nn.data import Samples
 from tensorkit.nn.objective import Objective, State
 from tensorkit.nn.optimizer import Clock, Epoch, Stop
 from tensorkit.nn.parameter import Store, read
-from tensorkit.nn.prediction import piece_rows
 from tensorkit.nn.second_order import FullBatch, SecondOrder, dot
 from tensorkit.nn.solvers import quasi_newton_step
 
@@ -52,14 +51,14 @@ class _QuasiNewton(FullBatch):
         self._sums = Store(specs, objective.device)
         self._sweep = objective.sweep("fit", self._add_gradient, self._sums.views, "gradient")
 
-    def _add_gradient(self, state: State, batch: Sequence[Value]) -> Any:
+    def _add_gradient(self, state: State, batch: Samples) -> Any:
         total, _ = self.objective.total("fit", state, batch)
         grads = self.objective.slopes("fit", state, total, 1.0)
         return total, {key: state[key] + x for key, x in zip(self._sums.views, grads, strict=True)}
 
     def iterations(self, rows: Rows, outputs: int) -> Epoch:
         objective, l2 = self.objective, self.optimizer.l2
-        run = self._sweep.over(rows, piece_rows(objective.model, rows.columns[0]))
+        run = self._sweep.over(rows, objective.piece_rows(rows))
 
         def visit(weights: Array) -> _Point:
             weights = self.move_to(weights)

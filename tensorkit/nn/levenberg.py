@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,18 +10,18 @@ import numpy as np
 from tensorkit.core.arrays import Array
 from tensorkit.core.spec import TensorSpec
 from tensorkit.graph.gradient import gradients
-from tensorkit.graph.primitives import broadcast, convert, positions
-from tensorkit.graph.trace import Value
+from tensorkit.graph.primitives import broadcast, convert, placeholder, positions
 from tensorkit.graph.vectorize import vectorized
 from tensorkit.nn.batches import Rows
 from tensorkit.nn.component import real
+from tensorkit.nn.data import Samples
 from tensorkit.nn.losses import Squared
-from tensorkit.nn.objective import Objective, State
+from tensorkit.nn.objective import Objective, State, step_weights
 from tensorkit.nn.optimizer import Clock, Epoch, Stop
 from tensorkit.nn.parameter import Store, read
-from tensorkit.nn.passes import placeholder
 from tensorkit.nn.second_order import FullBatch, SecondOrder, dot
 from tensorkit.nn.solvers import damped_step
+from tensorkit.operators.lengths import masked
 from tensorkit.operators.movement import concatenate
 from tensorkit.operators.ops import Ops
 
@@ -72,12 +72,12 @@ class _GaussNewton(FullBatch):
         self._sums = Store({"gram": TensorSpec((side, side), "float64")}, objective.device)
         self._sweep = objective.sweep("fit", self._add_gram, self._sums.views, "gram")
 
-    def _add_gram(self, state: State, batch: Sequence[Value]) -> Any:
+    def _add_gram(self, state: State, batch: Samples) -> Any:
         """The products of the Jacobian's columns, with the residuals as one more column."""
-        trace = batch[0].require_trace("fit")
+        trace = batch.x.require_trace("fit")
         known = len(trace.checks)
-        x, y = (placeholder((1, *each.shape[1:]), each.node.dtype) for each in batch[:2])
-        output, target, _ = self.objective.forward("fit", state, (x, y))
+        one = [placeholder((1, *each.shape[1:]), each.node.dtype) for each in batch.columns]
+        output, target, run = self.objective.forward("fit", state, Samples.of(batch.form, one))
         # The loss, which is evaluated at every point that this is, makes the same checks.
         del trace.checks[known:]
         seed, count = placeholder(output.shape, output.node.dtype), output.size
@@ -85,12 +85,16 @@ class _GaussNewton(FullBatch):
         identity = broadcast(positions((count, 1), [0]) == positions((count,), [0]), (count, count))
         seeds = convert(identity, output.node.dtype).reshape(count, *output.shape)
         columns = vectorized(gradients("fit", [output], [seed], weights), {seed: seeds})
-        samples = {x: batch[0][:, None], y: batch[1][:, None]}
-        columns = vectorized([*columns, output - target], samples)
-        size = batch[0].shape[0]
+        columns.append(output - target)
+        if (lengths := run.padding.lengths(output)) is not None:
+            shares = masked(broadcast(step_weights(output, lengths), output.shape), lengths)
+            root = Ops.sqrt(shares).reshape(count, 1)
+            columns = [each.reshape(count, -1) * root for each in columns]
+        samples = {x: many[:, None] for x, many in zip(one, batch.columns, strict=True)}
+        columns, size = vectorized(columns, samples), batch.x.shape[0]
         parts = [convert(each, "float64") for each in columns]
-        if batch[2:]:
-            root = Ops.sqrt(convert(batch[2], "float64"))
+        if batch.weights is not None:
+            root = Ops.sqrt(convert(batch.weights, "float64"))
             parts = [each * root.reshape(size, *[1] * (each.ndim - 1)) for each in parts]
         jacobian = concatenate([each.reshape(size * count, -1) for each in parts], 1)
         return None, {"gram": state["gram"] + jacobian.T @ jacobian}

@@ -12,8 +12,9 @@ from tensorkit.core.dtypes import DTypeLike
 from tensorkit.core.shape import Shape
 from tensorkit.nn.component import real
 from tensorkit.nn.layer import Layer
-from tensorkit.nn.layers import channels
+from tensorkit.nn.layers import channels, series_channels
 from tensorkit.nn.parameter import read, write
+from tensorkit.operators.lengths import masked
 from tensorkit.operators.ops import Ops
 from tensorkit.operators.reductions import mean
 from tensorkit.operators.scalar import cast
@@ -22,6 +23,13 @@ __all__ = ["BatchNorm", "LayerNorm", "Standardize"]
 
 # A deviation of this many roundings of the mean, or fewer, is noise.
 _ROUNDINGS = 8
+
+
+def _lengths(layer: Layer, x: Any) -> Any:
+    """Those of series whose last axis is not their steps."""
+    if (lengths := layer.lengths(x)) is not None and x.ndim < 3:
+        series_channels(layer, x.shape)
+    return lengths
 
 
 class _Norm(Layer):
@@ -63,15 +71,34 @@ class BatchNorm(_Norm):
         self.mean, self.variance = self.statistic(shape[-1], 0), self.statistic(shape[-1], 1)
 
     def forward(self, x: Any) -> Any:
+        if self.training and (lengths := _lengths(self, x)) is not None:
+            return self._of_series(x, lengths)
         if not self.training or (count := math.prod(x.shape[:-1])) < 2:
             # One row has no variance, so it too is scaled by the running averages.
             return self._scaled(x - self.mean, self.variance)
         axes = tuple(range(x.ndim - 1))
         centred = x - (centre := mean(x, axes))
         variance = mean(Ops.sqr(centred), axes)
-        self.mean += self.momentum * (centre - self.mean)
-        self.variance += self.momentum * (variance * (count / (count - 1)) - self.variance)
+        self._follow(centre, variance * (count / (count - 1)))
         return self._scaled(centred, variance)
+
+    def _of_series(self, x: Any, lengths: Any) -> Any:
+        """As in training without padding, but the count is known only when the program runs."""
+        count = cast(Ops.sum_reduce(lengths) * math.prod(x.shape[2:-1]), x.dtype)
+        axes, is_varied = tuple(range(x.ndim - 1)), count > 1
+
+        def moment(values: Any, running: Any) -> Any:
+            total = Ops.sum_reduce(masked(values, lengths), axes)
+            return Ops.if_then_else(is_varied, total / count, running)
+
+        centred = x - (centre := moment(x, self.mean))
+        variance = moment(Ops.sqr(centred), self.variance)
+        self._follow(centre, variance * (count / Ops.max(count - 1, 1)))
+        return self._scaled(centred, variance)
+
+    def _follow(self, centre: Any, variance: Any) -> None:
+        self.mean += self.momentum * (centre - self.mean)
+        self.variance += self.momentum * (variance - self.variance)
 
 
 class Standardize(Layer):
@@ -90,6 +117,7 @@ class Standardize(Layer):
         self.stage = self.statistic((), self.UNSET, "int32")
 
     def forward(self, x: Any) -> Any:
+        _lengths(self, x)
         return cast((cast(x, "float64") - self.mean) * self.scale, self._dtype)
 
     def adopt(self, centre: Array, variance: Array, dtype: str, stage: int) -> None:

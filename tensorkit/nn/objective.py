@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,22 +17,24 @@ from tensorkit.core.spec import TensorSpec
 from tensorkit.core.views import unwrap
 from tensorkit.graph.gradient import gradients
 from tensorkit.graph.node import SUM, ancestors
-from tensorkit.graph.primitives import convert, fold
+from tensorkit.graph.primitives import convert, fold, placeholder, refuse_where
 from tensorkit.graph.routine import Routine
 from tensorkit.graph.trace import Value
 from tensorkit.nn.batches import Rows, Sweep
 from tensorkit.nn.blueprint import blueprint
-from tensorkit.nn.building import gather, output_of, rehearse, require_finite_input
+from tensorkit.nn.building import gather, output_of, rehearse, require_finite_input, series_input
 from tensorkit.nn.component import Component, Revision
+from tensorkit.nn.data import Samples
 from tensorkit.nn.layer import Layer
 from tensorkit.nn.losses import Loss
 from tensorkit.nn.normalization import Standardize
 from tensorkit.nn.parameter import Store, read, write
-from tensorkit.nn.passes import Pass, placeholder
+from tensorkit.nn.passes import Pass
 from tensorkit.nn.prediction import piece_rows
+from tensorkit.operators.lengths import held, masked
 from tensorkit.operators.ops import Ops
 
-__all__ = ["Objective", "State"]
+__all__ = ["Objective", "State", "step_weights"]
 
 State = Mapping[Any, Value]
 
@@ -56,38 +59,61 @@ class Objective:
         self.flat: Array = unwrap(self.store.buffer.view(spec))
         kept = (view for x, view in self.store.views.items() if not x.is_trained)
         self._changing = [self.flat, *(unwrap(x) for x in kept if x.dtype == self.dtype)]
-        self._checks: dict[str, Routine] = {}
+        self._checks: dict[Hashable, Routine] = {}
         self._scalers = [x for x in model.named_layers().values() if isinstance(x, Standardize)]
 
     def identity(self, role: Hashable) -> Hashable | None:
         """For a routine that depends on nothing but these components and its `role`."""
         return self._blueprint and (self._blueprint, role)
 
+    def part(self, skipped: int) -> Layer:
+        """The model without its first layers."""
+        return self.model[skipped:] if skipped else self.model  # type: ignore[index]
+
+    def piece_rows(self, rows: Rows) -> int:
+        return piece_rows(self.part(rows.samples.skipped), rows.samples.x)
+
+    def _pass(
+        self, operation: str, state: State, batch: Samples, clock: Any = None
+    ) -> tuple[Value, Pass]:
+        with Pass(self.dtype, state, clock).active() as run:
+            x = series_input(operation, run, batch.x, batch.lengths)
+            return output_of(self.part(batch.skipped), x), run
+
     def forward(
-        self, operation: str, state: State, batch: Sequence[Value], clock: Any = None
+        self, operation: str, state: State, batch: Samples, clock: Any = None
     ) -> tuple[Value, Value, Pass]:
         """The output and the target, with the checks on both. With a `clock` the model trains."""
-        x, y = batch[:2]
-        require_finite_input(operation, self.model, x)
-        with Pass(self.dtype, state, clock).active() as run:
-            output = output_of(self.model, x)
-        output = convert(output, self.dtype)
+        require_finite_input(operation, self.model, batch.x, batch.lengths)
+        output, run = self._pass(operation, state, batch, clock)
+        output, y = convert(output, self.dtype), batch.y
+        lengths = run.padding.lengths(output)
+        _require_matching(operation, output, lengths, batch)
+        if lengths is not None and y.shape[:2] == output.shape[:2]:
+            y = held(y, lengths)
         return output, self.loss.target(operation, output, y), run
 
     def total(
-        self, operation: str, state: State, batch: Sequence[Value], clock: Any = None
+        self, operation: str, state: State, batch: Samples, clock: Any = None
     ) -> tuple[Value, Pass]:
         """The sum over the batch of each sample's weighted mean loss, in float64."""
         output, target, run = self.forward(operation, state, batch, clock)
         with Pass(self.dtype, state, is_open=True).active():
             values = self.loss.values(output, target)
-        if batch[2:]:
+        if (lengths := run.padding.lengths(output)) is not None:
+            if values.shape[:2] != output.shape[:2]:
+                raise ValueError(
+                    f"{operation}: cannot leave out the padding, since the loss {self.loss.name} "
+                    f"gives shape {values.shape}; make it give a value for each step"
+                )
+            values = masked(values, lengths) * step_weights(values, lengths)
+        if batch.weights is not None:
             if not values.ndim:
                 raise ValueError(
                     f"{operation}: cannot weight the samples, since the loss {self.loss.name} "
                     "gives their mean; make it give a value for each"
                 )
-            values = values * batch[2].reshape(-1, *[1] * (values.ndim - 1))
+            values = values * batch.weights.reshape(-1, *[1] * (values.ndim - 1))
         summed = fold(SUM, values, range(values.ndim), "float64", keepdims=False)
         return summed * (output.shape[0] / max(values.size, 1)), run
 
@@ -102,42 +128,47 @@ class Objective:
         own = {value.node for key, value in state.items() if key != "batch"}
         trace.checks = [x for x in trace.checks if own.isdisjoint(ancestors([x])) == of_data]
 
-    def checked(self, operation: str, columns: Sequence[Array]) -> list[Array]:
-        """The inputs and targets on the device, once they pass the checks that sweeps leave out."""
+    def checked(self, operation: str, samples: Samples) -> Samples:
+        """On the device but for the weights, once they pass the checks that sweeps leave out."""
+        placed = self.placed(operation, replace(samples, weights=None))
+        form = placed.form
 
-        def build(state: State, *batch: Value) -> Any:
+        def build(state: State, *columns: Value) -> Any:
             step = placeholder((), "int64")
-            self.total(operation, state, batch, (step, step))
+            self.total(operation, state, Samples.of(form, columns), (step, step))
             self._keep_checks({**state, "step": step}, step, of_data=True)
             return [], {}
 
-        if operation not in self._checks:
-            self._checks[operation] = Routine(
-                operation, build, self.store.views, self.identity("checks")
-            )
-        placed = [storage.moved(each, self.device, operation) for each in columns[:2]]
-        self._checks[operation](*placed)
-        return [*placed, *columns[2:]]
+        if (key := (operation, form)) not in self._checks:
+            identity = self.identity(("checks", form))
+            self._checks[key] = Routine(operation, build, self.store.views, identity)
+        self._checks[key](*placed.columns)
+        return replace(placed, weights=samples.weights, target_lengths=None)
+
+    def placed(self, operation: str, samples: Samples) -> Samples:
+        columns = [storage.moved(each, self.device, operation) for each in samples.columns]
+        return Samples.of(samples.form, columns)
 
     def sweep(
         self, name: str, body: Callable[..., Any], state: Mapping[Any, Any], role: Hashable
     ) -> Sweep:
         """A sweep over data that has been `checked`, with the model's tensors in its state."""
 
-        def unchecked(state: State, batch: Sequence[Value], *entries: Value) -> Any:
+        def unchecked(state: State, batch: Samples, *entries: Value) -> Any:
             result = body(state, batch, *entries)
-            self._keep_checks(state, batch[0], of_data=False)
+            self._keep_checks(state, batch.x, of_data=False)
             return result
 
         dtype = None if self.model.keeps_dtype else self.dtype
         state = {**self.store.views, **state}
         return Sweep(name, unchecked, state, dtype, self.device, self.identity(role))
 
-    def rows(self, operation: str, columns: Sequence[Array], indices: Array | None = None) -> Rows:
-        """Those of `columns`, which are on the device but for the weights."""
-        indices = np.arange(columns[0].shape[0]) if indices is None else indices
-        weights = [self.weights(operation, each, indices) for each in columns[2:]]
-        return Rows([*columns[:2], *weights], indices)
+    def rows(self, operation: str, samples: Samples, indices: Array | None = None) -> Rows:
+        """Those of `samples`, which have been `checked`."""
+        indices = np.arange(samples.x.shape[0]) if indices is None else indices
+        if samples.weights is not None:
+            samples = replace(samples, weights=self.weights(operation, samples.weights, indices))
+        return Rows(samples, indices)
 
     def weights(self, operation: str, given: Array, indices: Any = ...) -> Array:
         """On the device, and scaled to a mean of 1 among `indices`."""
@@ -149,14 +180,14 @@ class Objective:
 
     @functools.cached_property
     def _evaluation(self) -> Sweep:
-        def body(state: State, batch: Sequence[Value]) -> Any:
+        def body(state: State, batch: Samples) -> Any:
             return self.total("evaluate", state, batch)[0], {}
 
         return self.sweep("evaluate", body, {}, "loss")
 
     def evaluator(self, rows: Rows) -> Callable[[], float]:
         """What gives the mean loss of `rows`, outside training."""
-        run = self._evaluation.over(rows, piece_rows(self.model, rows.columns[0]))
+        run = self._evaluation.over(rows, self.piece_rows(rows))
         return lambda: run() / rows.count
 
     def is_finite(self) -> bool:
@@ -165,32 +196,54 @@ class Objective:
     def standardize(self, operation: str, rows: Rows, stage: int) -> None:
         """Sets each `Standardize` that awaits data of this stage, in the order of the flow."""
         if waiting := [x for x in self._scalers if x.awaits(stage)]:
-            x = self.checked(operation, rows.columns)[0]
-            inputs = rehearse(self.model, x).inputs
+            inputs = rehearse(self.model, self.checked(operation, rows.samples).x).inputs
             for layer in (each for each in inputs if each in waiting):
                 moments = self._moments(layer, rows, inputs[layer].node.shape[-1])
                 layer.adopt(*moments, inputs[layer].node.dtype, stage)
 
     def _moments(self, layer: Standardize, rows: Rows, width: int) -> tuple[Array, Array]:
         """The mean and variance of what reaches `layer`. A second sweep is about the first mean."""
-        sums = Store(dict.fromkeys(("centre", 1, 2), TensorSpec(width, "float64")), self.device)
+        specs = dict.fromkeys(("centre", 1, 2), TensorSpec(width, "float64"))
+        sums = Store({**specs, "padding": TensorSpec((), "float64")}, self.device)
 
-        def body(state: State, batch: Sequence[Value]) -> Any:
-            with Pass(self.dtype, state).active() as run:
-                self.model(batch[0])
+        def body(state: State, batch: Samples) -> Any:
+            run = self._pass("fit", state, batch)[1]
             x = convert(run.inputs[layer], "float64") - state["centre"]
             axes, count = tuple(range(x.ndim - 1)), rows.count * math.prod(x.shape[1:-1])
-            return None, {n: state[n] + Ops.sum_reduce(x**n, axes) / float(count) for n in (1, 2)}
+            updates: dict[Any, Value] = {}
+            if (lengths := run.padding.lengths(run.inputs[layer])) is not None:
+                x, missing = masked(x, lengths), Ops.sum_reduce(x.shape[1] - lengths)
+                updates["padding"] = state["padding"] + missing / float(rows.count * x.shape[1])
+            updates |= {n: state[n] + Ops.sum_reduce(x**n, axes) / float(count) for n in (1, 2)}
+            return None, updates
 
         sweep = self.sweep(
             "Standardize", body, sums.views, (self._scalers.index(layer), rows.count)
         )
-        run = sweep.over(rows, piece_rows(self.model, rows.columns[0]))
+        run = sweep.over(rows, self.piece_rows(rows))
         run()
-        centre = read(sums.views[1]).copy()
+        real = 1 - float(read(sums.views["padding"]))
+        centre = read(sums.views[1]) / real
         sums.set_zero()
         write(sums.views["centre"], centre)
         run()
-        shift, square = (read(sums.views[n]) for n in (1, 2))
         with np.errstate(all="ignore"):
+            shift, square = (read(sums.views[n]) / real for n in (1, 2))
             return centre + shift, square - shift**2
+
+
+def step_weights(x: Value, lengths: Value) -> Any:
+    """What turns a mean over all steps of `x` into one over its real steps, if the rest are 0."""
+    return x.shape[1] / convert(lengths, x.node.dtype).reshape(-1, *[1] * (x.ndim - 1))
+
+
+def _require_matching(operation: str, output: Value, lengths: Value | None, batch: Samples) -> None:
+    def error(index: tuple[int, ...], length: int) -> ValueError:
+        return ValueError(
+            f"{operation}: series {index[0]} of y has {length} steps, but needs one for each step "
+            "of the model's output for that series"
+        )
+
+    if (given := batch.target_lengths) is not None:
+        steps = math.prod(output.shape[1:2]) if lengths is None else lengths
+        refuse_where(given != steps, given, error)

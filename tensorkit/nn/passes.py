@@ -8,20 +8,16 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorkit.graph.node import Argument
+from tensorkit.graph.primitives import placeholder
 from tensorkit.graph.trace import Value
+from tensorkit.nn.padding import Padding
 from tensorkit.nn.parameter import Parameter
 from tensorkit.nn.randomness import uniform
 from tensorkit.operators.scalar import cast
 
-__all__ = ["Pass", "current_pass", "placeholder"]
+__all__ = ["Pass", "current_pass"]
 
 current_pass: ContextVar[Pass | None] = ContextVar("current_pass", default=None)
-
-
-def placeholder(shape: Sequence[int], dtype: str) -> Value:
-    """A tensor for a trace that is never run."""
-    return Value(Argument((), tuple(shape), dtype, -1))
 
 
 @dataclass(eq=False)
@@ -29,6 +25,9 @@ class Pass:
     """`values` has each parameter's traced value. A pass that trains has `clock`: the seed and the
     number of the step. One that `is_building` sets up new layers, and is never run. One that
     `is_open` reads the parameters of other models as constants.
+
+    `changes` counts the reads of a trained parameter or of the mode, and `changing` has the layers
+    that made any.
     """
 
     dtype: str
@@ -37,6 +36,9 @@ class Pass:
     is_building: bool = False
     is_open: bool = False
     draws: int = 0
+    changes: int = 0
+    changing: set[Any] = field(default_factory=set)
+    padding: Padding = field(default_factory=Padding)
     updates: dict[Parameter, Value] = field(default_factory=dict)
     inputs: dict[Any, Value] = field(default_factory=dict)
     outputs: dict[Any, Any] = field(default_factory=dict)
@@ -50,6 +52,7 @@ class Pass:
             current_pass.reset(token)
 
     def value(self, parameter: Parameter) -> Value:
+        self.changes += parameter.is_trained
         if parameter in self.updates:
             return self.updates[parameter]
         if self.is_building:
@@ -68,4 +71,10 @@ class Pass:
         if self.clock is None:
             raise ValueError("uniform: a layer can draw random numbers only while it is training")
         self.draws += 1
-        return uniform(shape, self.dtype, *self.clock, self.draws)
+        # With the steps outermost, the amount of padding does not move an element.
+        axes = (
+            [1, 0, *range(2, len(shape))]
+            if self.padding.is_used and shape[1:]
+            else range(len(shape))
+        )
+        return uniform(shape, axes, self.dtype, *self.clock, self.draws)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,10 +15,18 @@ from tensorkit.graph.kinds import kind_of
 from tensorkit.graph.routine import Routine
 from tensorkit.graph.trace import Value
 from tensorkit.nn.blueprint import blueprint
-from tensorkit.nn.building import gather, output_of, rehearse, require_finite_input
+from tensorkit.nn.building import (
+    gather,
+    output_of,
+    rehearse,
+    require_finite_input,
+    series_input,
+    without_padding,
+)
 from tensorkit.nn.component import Revision
-from tensorkit.nn.data import as_data, in_order
+from tensorkit.nn.data import as_series, items_of
 from tensorkit.nn.passes import Pass
+from tensorkit.operators.ragged import over_series
 
 if TYPE_CHECKING:
     from tensorkit.nn.layer import Layer
@@ -50,41 +58,60 @@ class Predictor:
         self._check = Routine("predict", self._require_finite, {})
         self._rows: dict[Hashable, int] = {}
 
-    def _require_finite(self, state: Any, x: Value) -> Any:
-        require_finite_input("predict", self._model, x)
+    def _require_finite(self, state: Any, x: Value, lengths: Value | None = None) -> Any:
+        require_finite_input("predict", self._model, x, lengths)
         return [], {}
 
-    def _forward(self, state: Mapping[Any, Value], x: Value) -> Any:
-        self._require_finite(state, x)
-        with Pass(self._model.dtype.name, state).active():
-            return [output_of(self._model, x)], {}
+    def _forward(self, state: Mapping[Any, Value], x: Value, lengths: Value | None = None) -> Any:
+        self._require_finite(state, x, lengths)
+        with Pass(self._model.dtype.name, state).active() as run:
+            output = output_of(self._model, series_input("predict", run, x, lengths))
+            return [each for each in without_padding(run, output) if each is not None], {}
 
-    def predict(self, given: Any) -> Any:
-        if type(given) is np.ndarray and (variant := self._routine.known(inputs := (given,))):
+    def predict(self, given: Any, lengths: Any) -> Any:
+        is_plain = type(given) is np.ndarray and lengths is None
+        if is_plain and (variant := self._routine.known(inputs := (given,))):
             variant.run(inputs, (result := variant.allocators[0](),))
             return result
-        x = as_data("predict", "x", in_order("predict", given, self._model._columns))
+        if items := items_of("predict", "x", given, lengths, self._model._columns):
+            return self._of_list(items, kind_of((next(iter(given)),)).wrap)
+        x, lengths = as_series("predict", given, lengths, self._model._columns)
+        return kind_of((given,)).wrap(self.outputs(x, lengths)[0])
+
+    def _of_list(self, items: list[Array], wrap: Callable[[Array], Any]) -> Any:
+        def of_group(x: Array, lengths: Array, group: Array) -> tuple[Array, Any]:
+            output, counts = self.outputs(x, lengths)
+            return output, None if counts is None else storage.moved(counts, "cpu", "predict")
+
+        return over_series("predict", items, of_group, wrap)
+
+    def outputs(self, x: Array, lengths: Array | None) -> tuple[Array, Array | None]:
+        """The output and any lengths that it has, on the device of `x`."""
         if (rows := self._rows.get(key := x.shape[1:])) is None:
             remember(self._rows, key, rows := piece_rows(self._model, x))
-        result = self._piece(x) if x.shape[0] <= rows else self._pieces(x, rows)
-        return kind_of((given,)).wrap(storage.moved(result, storage.device_of(x), "predict"))
+        inputs, device = (x,) if lengths is None else (x, lengths), storage.device_of(x)
+        results = self._piece(inputs) if x.shape[0] <= rows else self._pieces(inputs, rows)
+        output, *counts = (storage.moved(each, device, "predict") for each in results)
+        return output, counts[0] if counts else None
 
-    def _piece(self, x: Array) -> Array:
-        return self._routine(storage.moved(x, self._device, "predict"))[0]
+    def _piece(self, inputs: Sequence[Array], rows: Any = ...) -> Sequence[Array]:
+        return self._routine(*(storage.moved(x[rows], self._device, "predict") for x in inputs))
 
-    def _pieces(self, x: Array, rows: int) -> Array:
+    def _pieces(self, inputs: Sequence[Array], rows: int) -> Sequence[Array]:
+        count, device = inputs[0].shape[0], storage.device_of(inputs[0])
         try:
-            first = self._piece(x[:rows])
-            shape = x.shape[0], *first.shape[1:]
-            result = storage.allocate(shape, first.dtype.name, storage.device_of(x))
-            for start in range(0, x.shape[0], rows):
-                piece = self._piece(x[start : start + rows]) if start else first
-                storage.copy_bytes(result[start : start + rows], piece)
+            first = self._piece(inputs, slice(rows))
+            results = [storage.allocate((count, *x.shape[1:]), x.dtype.name, device) for x in first]
+            for start in range(0, count, rows):
+                span = slice(start, start + rows)
+                pieces = self._piece(inputs, span) if start else first
+                for result, piece in zip(results, pieces, strict=True):
+                    storage.copy_bytes(result[span], piece)
         except ValueError:
             # A piece counts rows from its own start.
             try:
-                self._check(x)
+                self._check(*(storage.moved(each, device, "predict") for each in inputs))
             except ValueError as error:
                 raise error from None
             raise
-        return result
+        return results

@@ -41,12 +41,12 @@ class FullBatch:
         self.optimizer, self.objective, self._clock = optimizer, objective, clock
         self.memory = {name: read(view) for name, view in memory.views.items()}
 
-    def step(self, x: Any, y: Any, weights: Any) -> float:
+    def step(self, x: Any, y: Any, weights: Any, lengths: Any) -> float:
         name = type(self.optimizer).__name__
         raise ValueError(f"step: {name} works on the full batch; call fit(x, y, epochs=1)")
 
     def epochs(self, rows: Rows, batch_size: int, shuffle: bool) -> Epoch:
-        model, x = self.objective.model, rows.columns[0]
+        model, x = self.objective.part(rows.samples.skipped), rows.samples.x
         run = rehearse(model, TensorSpec((2, *x.shape[1:]), x.dtype), is_training=True)
         if run.draws or run.updates:
             raise ValueError(

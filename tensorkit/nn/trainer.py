@@ -8,6 +8,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,9 @@ from tensorkit.core.arrays import Array
 from tensorkit.core.errors import DTypeError
 from tensorkit.core.shape import integer
 from tensorkit.nn.batches import Rows
-from tensorkit.nn.building import tentatively
+from tensorkit.nn.building import rehearse, tentatively
 from tensorkit.nn.component import real
-from tensorkit.nn.data import as_samples, split
+from tensorkit.nn.data import Samples, as_samples, split
 from tensorkit.nn.first_order import Adam, Descent
 from tensorkit.nn.history import History
 from tensorkit.nn.layer import Layer
@@ -28,9 +29,23 @@ from tensorkit.nn.normalization import Standardize
 from tensorkit.nn.objective import Objective
 from tensorkit.nn.optimizer import Clock, Epoch, Method, Optimizer, Stop
 from tensorkit.nn.parameter import Snapshot, Store
+from tensorkit.nn.precompute import precomputed
 from tensorkit.nn.progress import Progress, progress_bar
 
 __all__ = ["Trainer"]
+
+_VALIDATING = "fit, in the validation data"
+
+
+def _with_features(model: Layer, rows: Rows, held: Rows | None) -> tuple[Rows, Rows | None]:
+    """Both with what the model's fixed layers make of their inputs, which they may share."""
+    features = precomputed(model, rows.samples)
+    if held and held.samples.x is rows.samples.x and held.samples.lengths is rows.samples.lengths:
+        own = replace(features, y=held.samples.y, weights=held.samples.weights)
+        return Rows(features, rows.indices), Rows(own, held.indices)
+    return Rows(features, rows.indices), held and Rows(
+        precomputed(model, held.samples), held.indices
+    )
 
 
 class Trainer:
@@ -99,8 +114,8 @@ class Trainer:
         """The number of epochs so far."""
         return self._clock.epochs
 
-    def _samples(self, operation: str, x: Any, y: Any, weights: Any = None) -> tuple[Array, ...]:
-        return as_samples(operation, x, y, weights, self._model._columns)
+    def _samples(self, operation: str, x: Any, y: Any, weights: Any, lengths: Any) -> Samples:
+        return as_samples(operation, x, y, weights, lengths, self._model._columns)
 
     def _prepared(self, x: Array) -> tuple[Objective, Method]:
         if self._programs is None or self._programs[0].revision.is_stale():
@@ -116,7 +131,7 @@ class Trainer:
             self._programs = objective, self._optimizer.method(objective, self._memory, self._clock)
         return self._programs
 
-    def step(self, x: Any, y: Any, sample_weight: Any = None) -> float:
+    def step(self, x: Any, y: Any, sample_weight: Any = None, *, lengths: Any = None) -> float:
         """One update on this batch. Gives its loss before the update.
 
         If that or the update is not finite, it raises `ValueError` and changes nothing.
@@ -125,26 +140,28 @@ class Trainer:
             programs = self._programs
             if programs is None or programs[0].revision.is_stale():
                 with tentatively(self._model, x):
-                    method = self._prepared(self._samples("step", x, y)[0])[1]
-                    return method.step(x, y, sample_weight)
-            return programs[1].step(x, y, sample_weight)
+                    method = self._prepared(self._samples("step", x, y, None, lengths).x)[1]
+                    return method.step(x, y, sample_weight, lengths)
+            return programs[1].step(x, y, sample_weight, lengths)
 
-    def evaluate(self, x: Any, y: Any, sample_weight: Any = None) -> float:
+    def evaluate(self, x: Any, y: Any, sample_weight: Any = None, *, lengths: Any = None) -> float:
         """The mean loss on this data, outside training."""
-        columns = self._samples("evaluate", x, y, sample_weight)
+        samples = self._samples("evaluate", x, y, sample_weight, lengths)
         with self._lock, tentatively(self._model, x):
-            objective = self._prepared(columns[0])[0]
-            rows = objective.rows("evaluate", objective.checked("evaluate", columns))
+            objective = self._prepared(samples.x)[0]
+            rows = objective.rows("evaluate", objective.checked("evaluate", samples))
             return objective.evaluator(rows)()
 
-    def explain(self, x: Any, y: Any, *, batch_size: int = 32) -> str:
+    def explain(self, x: Any, y: Any, *, batch_size: int = 32, lengths: Any = None) -> str:
         """The kernels and the memory plan of one step of `fit` with SGD or Adam."""
-        columns = self._samples("explain", x, y)
+        samples = self._samples("explain", x, y, None, lengths)
         with self._lock, tentatively(self._model, x):
-            objective, method = self._prepared(columns[0])
+            objective, method = self._prepared(samples.x)
             if not isinstance(method, Descent):
                 raise ValueError(f"explain: an iteration of {self._optimizer!r} is not one program")
-            rows = objective.rows("explain", objective.checked("explain", columns))
+            rows = objective.rows(
+                "explain", precomputed(self._model, objective.checked("explain", samples))
+            )
             size = min(integer(batch_size, "explain", "batch_size", minimum=1), rows.count)
             table = storage.allocate([-(-rows.count // size)], "float64", objective.device)
             return method.sweep.variant(rows, size, size, table).plan.explain()
@@ -160,6 +177,8 @@ class Trainer:
         validation: Any = None,
         patience: int | None = None,
         sample_weight: Any = None,
+        lengths: Any = None,
+        validation_lengths: Any = None,
         progress: bool = True,
     ) -> History:
         """Trains for `epochs` more epochs. A `batch_size` of `None` is the full batch.
@@ -167,19 +186,28 @@ class Trainer:
         `validation` is `(x, y)`, `(x, y, sample_weight)`, or the share of the rows to set aside.
         With `patience` it stops after that many epochs without a better validation loss, or
         training loss if there is none, and in any case ends with the best weights.
+
+        Series of unequal lengths come padded and with their lengths, or in a list.
         """
         epochs = integer(epochs, "fit", "epochs", minimum=0)
         if patience is not None:
             patience = integer(patience, "fit", "patience", minimum=1)
-        columns = self._samples("fit", x, y, sample_weight)
-        size = len(columns[0]) if batch_size is None else batch_size
+        samples = self._samples("fit", x, y, sample_weight, lengths)
+        validation = self._validation(validation, validation_lengths, lengths is not None)
+        size = len(samples.x) if batch_size is None else batch_size
         size = integer(size, "fit", "batch_size", minimum=1)
         with self._lock:
             with tentatively(self._model, x):
-                objective, method = self._prepared(columns[0])
-                rows, held = self._divided(objective, columns, validation)
-                epoch = method.epochs(rows, size, bool(shuffle))
-                objective.standardize("fit", rows, Standardize.FROM_FIT)
+                objective, method = self._prepared(samples.x)
+                rows, held = self._divided(objective, samples, validation)
+                before = Snapshot(objective.store)
+                try:
+                    objective.standardize("fit", rows, Standardize.FROM_FIT)
+                    rows, held = _with_features(self._model, rows, held)
+                    epoch = method.epochs(rows, size, bool(shuffle))
+                except BaseException:
+                    before.restore()
+                    raise
             self.history = history = History()
             with progress_bar(epochs, progress) as bar:
                 validate = objective.evaluator(held) if held else None
@@ -193,26 +221,41 @@ class Trainer:
             )
         return history
 
-    def _divided(
-        self, objective: Objective, columns: tuple[Array, ...], validation: Any
-    ) -> tuple[Rows, Rows | None]:
-        """The rows to train on, and those to validate on."""
-        checked = objective.checked("fit", columns)
-        if validation is None:
-            return objective.rows("fit", checked), None
-        if isinstance(validation, numbers.Real):
-            share = real(validation, "fit", "a share for validation", "(0, 1)")
-            random = np.random.default_rng([self._clock.seed, 2])
-            first, second = split(columns[1], share, self._loss.has_classes, random)
-            return objective.rows("fit", checked, first), objective.rows("fit", checked, second)
-        if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
+    def _validation(self, given: Any, lengths: Any, is_padded: bool) -> Samples | float | None:
+        if given is None or isinstance(given, numbers.Real):
+            if lengths is not None:
+                raise ValueError(f"fit: validation_lengths needs validation=(x, y), not {given}")
+            return None if given is None else real(given, "fit", "a share for validation", "(0, 1)")
+        if not isinstance(given, tuple | list) or len(given) not in (2, 3):
             raise ValueError(
                 "fit: validation must be (x, y), (x, y, sample_weight) or a share of the rows, "
-                f"not a {type(validation).__name__} of another form"
+                f"not a {type(given).__name__} of another form"
             )
-        operation = "fit, in the validation data"
-        held = objective.checked(operation, self._samples(operation, *validation))
-        return objective.rows("fit", checked), objective.rows(operation, held)
+        x, y, weights = (*given, None)[:3]
+        held = self._samples(_VALIDATING, x, y, weights, lengths)
+        if is_padded and held.lengths is None and not isinstance(x, list | tuple):
+            raise ValueError(
+                "fit: x has lengths, so the validation data needs validation_lengths; without them "
+                "its padding would count"
+            )
+        return held
+
+    def _divided(
+        self, objective: Objective, samples: Samples, validation: Samples | float | None
+    ) -> tuple[Rows, Rows | None]:
+        """The rows to train on, and those to validate on."""
+        checked = objective.checked("fit", samples)
+        if validation is None:
+            return objective.rows("fit", checked), None
+        if isinstance(validation, Samples):
+            held = objective.checked(_VALIDATING, validation)
+            return objective.rows("fit", checked), objective.rows(_VALIDATING, held)
+        y, random = samples.y, np.random.default_rng([self._clock.seed, 2])
+        if samples.lengths is not None and y.ndim > 1:
+            run = rehearse(self._model, samples.x, has_lengths=True)
+            y = y if run.padding.lengths(run.outputs[self._model]) is None else y[:, 0]
+        first, second = split(y, validation, self._loss.has_classes, random)
+        return objective.rows("fit", checked, first), objective.rows("fit", checked, second)
 
     def _run(
         self,

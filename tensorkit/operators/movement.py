@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from tensorkit.functional.basic import at_least, at_most
 from tensorkit.functional.expression import Expr, select
 from tensorkit.graph.elementwise import copy, pieces
 from tensorkit.graph.function import Function, function
+from tensorkit.graph.joining import joined
 from tensorkit.graph.operator import Operator
 from tensorkit.graph.primitives import convert, refuse_where
 from tensorkit.graph.trace import Value, windowed
@@ -38,44 +38,20 @@ def transpose(x: Value, axes: Sequence[int] | None = None) -> Value:
     return windowed(x, lambda operand: operand.permute(order))
 
 
-def _concatenated(*parts: TensorSpec, axis: int = 0) -> TensorSpec:
+def _join(*parts: Value, axis: int = 0) -> Value:
     first = parts[0].shape
-    axis = normalize_axis("concatenate", axis, first.rank)
+    axis = normalize_axis("concatenate", axis, len(first))
+    others = first[:axis], first[axis + 1 :]
     for shape in (part.shape for part in parts):
-        if (shape.rank, shape[:axis], shape[axis + 1 :]) != (
-            first.rank,
-            first[:axis],
-            first[axis + 1 :],
-        ):
+        if len(shape) != len(first) or (shape[:axis], shape[axis + 1 :]) != others:
             raise ValueError(
-                f"concatenate: cannot join {tuple(first)} and {tuple(shape)} along axis {axis}; "
+                f"concatenate: cannot join {first} and {shape} along axis {axis}; "
                 "all other extents must match"
             )
-    extent = sum(part.shape[axis] for part in parts)
-    dtype = promote(part.dtype_name for part in parts)
-    return TensorSpec((*first[:axis], extent, *first[axis + 1 :]), dtype)
+    return joined(parts, axis, promote(part.node.dtype for part in parts))
 
 
-def _windows(whole: Any, parts: Sequence[Any], axis: int) -> Iterator[Any]:
-    """The slice of `whole` that each of `parts` takes."""
-    axis %= whole.ndim
-    edges = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
-    return (whole[(*[slice(None)] * axis, slice(*span))] for span in itertools.pairwise(edges))
-
-
-def _concatenate_schedule(*operands: Operand, axis: int) -> Iterator[Launch]:
-    *parts, out = operands
-    return (
-        copy(*pair) for pair in zip(parts, _windows(out, parts, axis), strict=True) if pair[0].size
-    )
-
-
-_concatenate = Operator(
-    "concatenate",
-    shape=_concatenated,
-    kernel=_concatenate_schedule,
-    backward=lambda grad, *rest, axis: tuple(_windows(grad, rest[:-1], axis)),
-)
+_concatenate = Function("concatenate", _join)
 
 
 def concatenate(tensors: Sequence[Any], axis: int | None = 0, *, out: Any = None) -> Any:

@@ -15,16 +15,29 @@ from tensorkit.functional.basic import at_least, at_most
 from tensorkit.functional.expression import Expr, Scalar, convert, python_number, select
 from tensorkit.graph.elementwise import copy, pieces
 from tensorkit.graph.function import Function
+from tensorkit.graph.joining import joined
 from tensorkit.graph.kinds import as_output
 from tensorkit.graph.operator import Operator
+from tensorkit.graph.primitives import positions
 from tensorkit.graph.trace import Value
 from tensorkit.kernels.cells import cells
 from tensorkit.kernels.kernel import Launch, kernel
 from tensorkit.kernels.language import Builder, Tensor
 from tensorkit.kernels.operand import Operand, merge_axes
 from tensorkit.kernels.target import scheduled_device
+from tensorkit.operators.lengths import checked_lengths, masked
+from tensorkit.operators.ops import Ops
+from tensorkit.operators.ragged import as_lengths, over_series, refuse_out, series_of
+from tensorkit.operators.scalar import cast
 
-__all__ = ["transform_path", "transform_path_backprop", "transformed_shape"]
+__all__ = [
+    "check_path",
+    "finite_time",
+    "is_wide",
+    "transform_path",
+    "transform_path_backprop",
+    "transformed_shape",
+]
 
 # Up to this dimension it is compiled in, so that a point moves in a few unmasked instructions.
 _LARGEST_FIXED = 32
@@ -35,15 +48,18 @@ _NUMBERS = (float, int, np.floating, np.integer)
 
 
 def transformed_shape(
-    length: int, dimension: int, time_aug: bool, lead_lag: bool
-) -> tuple[int, int]:
+    length: Any, dimension: int, time_aug: bool, lead_lag: bool
+) -> tuple[Any, int]:
     """The points and the channels of a transformed path."""
     if lead_lag:
         length, dimension = 2 * length - 1, 2 * dimension
     return length, dimension + bool(time_aug)
 
 
-def _check_path(operation: str, path: TensorSpec) -> tuple[int, int]:
+def check_path(operation: str, path: TensorSpec, end_time: Any = None) -> tuple[int, int]:
+    """Its length and dimension."""
+    if end_time is not None and end_time.shape:
+        raise ValueError(f"{operation}: end_time must be a number, not of shape {end_time.shape}")
     if path.shape.rank < 2 or 0 in path.shape[-2:]:
         raise ValueError(
             f"{operation}: a path has shape (..., length, dimension) with at least one point and "
@@ -152,11 +168,8 @@ def _arrange(source: Operand, out: Operand, dimension: int) -> tuple[Operand, Op
 def _forward_spec(
     path: TensorSpec, end_time: TensorSpec, *, time_aug: bool, lead_lag: bool, is_wide: bool
 ) -> TensorSpec:
-    if end_time.shape.rank:
-        raise ValueError(
-            f"transform_path: end_time must be a number, not of shape {end_time.shape}"
-        )
-    shape = transformed_shape(*_check_path("transform_path", path), time_aug, lead_lag)
+    sizes = check_path("transform_path", path, end_time)
+    shape = transformed_shape(*sizes, time_aug, lead_lag)
     return TensorSpec((*path.shape[:-2], *shape), _result_dtype(path, is_wide))
 
 
@@ -197,7 +210,7 @@ def _forward_backward(
 def _backprop_spec(
     derivs: TensorSpec, *, time_aug: bool, lead_lag: bool, is_wide: bool
 ) -> TensorSpec:
-    points, channels = _check_path("transform_path_backprop", derivs)
+    points, channels = check_path("transform_path_backprop", derivs)
     length, dimension = (
         (points + lead_lag) // (1 + lead_lag),
         (channels - time_aug) // (1 + lead_lag),
@@ -234,15 +247,44 @@ _backprop = Operator(
 )
 
 
+def _transform_series(path: Value, end_time: Value, lengths: Value, **flags: bool) -> Any:
+    check_path("transform_path", path.spec, end_time)
+    lengths = checked_lengths("transform_path", lengths, path.shape, path.ndim - 2)
+    points = transformed_shape(lengths, 1, False, flags["lead_lag"])[0]
+    result = _transform(path, 0.0, **flags | {"time_aug": False})
+    if flags["time_aug"]:
+        last = Ops.max(points - 1, 1).reshape(*points.shape, 1, 1)
+        share = positions((result.shape[-2], 1), [0]) / last
+        clock = cast(Ops.if_then_else(share, end_time * share, 0), result.dtype)
+        result = joined([result, clock], result.ndim - 1, result.node.dtype)
+    return masked(result, points)
+
+
+def _backprop_series(derivs: Value, lengths: Value, **flags: bool) -> Any:
+    shape = _backprop_spec(derivs.spec, **flags).shape
+    lengths = checked_lengths("transform_path_backprop", lengths, shape, derivs.ndim - 2)
+    points = transformed_shape(lengths, 1, False, flags["lead_lag"])[0]
+    return _backprop(masked(derivs, points), **flags)
+
+
 @functools.cache
-def _with_flags(op: Operator, time_aug: bool, lead_lag: bool, is_wide: bool) -> Function:
+def _with_flags(name: str, build: Any, time_aug: bool, lead_lag: bool, is_wide: bool) -> Function:
     """A function without options, since a short path takes less time than looking them up."""
     flags = {"time_aug": time_aug, "lead_lag": lead_lag, "is_wide": is_wide}
-    return Function(op.name, lambda *inputs: op(*inputs, **flags))
+    return Function(name, lambda *inputs: build(*inputs, **flags))
 
 
-def _is_wide(out: Any) -> bool:
-    return out is not None and as_output(out, "transform_path").dtype.itemsize == 8
+def is_wide(out: Any, operation: str) -> bool:
+    """Whether `out` asks for float64, which is always accepted."""
+    return out is not None and as_output(out, operation).dtype.itemsize == 8
+
+
+def finite_time(operation: str, end_time: Any) -> Any:
+    if not isinstance(end_time, _NUMBERS):
+        return end_time
+    if not abs(end_time := python_number(end_time)) <= sys.float_info.max:
+        raise ValueError(f"{operation}: end_time must be a finite float, not {end_time}")
+    return float(end_time)
 
 
 def transform_path(
@@ -251,27 +293,38 @@ def transform_path(
     time_aug: bool = False,
     lead_lag: bool = False,
     end_time: Any = 1.0,
+    lengths: Any = None,
     out: Any = None,
 ) -> Any:
     """Applies lead-lag and then time augmentation to paths of shape (..., length, dimension).
 
     Lead-lag has 2L - 1 points, with channels (lag, lead), and the lead moves first. Time is the
     last channel: `end_time * (i / (points - 1))` in float64, and 0 for a single point. Floats keep
-    their dtype, and int32 and int64 give float64. A float64 `out` is always accepted.
+    their dtype, and int32 and int64 give float64. A float64 `out` is always accepted. With
+    `lengths`, or a list of paths, each gives what it would alone, and padding becomes zeros.
 
     >>> transform_path([[1], [2], [4]], time_aug=True, lead_lag=True).T
     array([[1.  , 1.  , 2.  , 2.  , 4.  ],
            [1.  , 2.  , 2.  , 4.  , 4.  ],
            [0.  , 0.25, 0.5 , 0.75, 1.  ]])
     """
-    if isinstance(end_time, _NUMBERS):
-        end_time = python_number(end_time)
-        if not abs(end_time) <= sys.float_info.max:
-            raise ValueError(f"transform_path: end_time must be a finite float, not {end_time}")
-        end_time = float(end_time)
-    return _with_flags(_transform, bool(time_aug), bool(lead_lag), _is_wide(out))(
-        path, end_time, out=out
+    name = "transform_path"
+    flags, end_time = (
+        (bool(time_aug), bool(lead_lag), is_wide(out, name)),
+        finite_time(name, end_time),
     )
+    if items := series_of(name, path, lengths, 2):
+        refuse_out(name, out)
+        run = _with_flags(name, _transform_series, *flags)
+        return over_series(
+            name,
+            items,
+            lambda x, n, _: (run(x, end_time, as_lengths(name, n)), 2 * n - 1 if lead_lag else n),
+        )
+    if lengths is None:
+        return _with_flags(name, _transform, *flags)(path, end_time, out=out)
+    lengths = as_lengths(name, lengths)
+    return _with_flags(name, _transform_series, *flags)(path, end_time, lengths, out=out)
 
 
 def transform_path_backprop(
@@ -280,10 +333,19 @@ def transform_path_backprop(
     time_aug: bool = False,
     lead_lag: bool = False,
     end_time: Any = 1.0,
+    lengths: Any = None,
     out: Any = None,
 ) -> Any:
     """The exact adjoint of `transform_path`: from the gradient of its result to that of the path.
 
-    The time channel does not depend on the path, so `end_time` has no effect.
+    The time channel does not depend on the path, so `end_time` has no effect. `lengths` are
+    those of the paths.
     """
-    return _with_flags(_backprop, bool(time_aug), bool(lead_lag), _is_wide(out))(derivs, out=out)
+    name = "transform_path_backprop"
+    flags = bool(time_aug), bool(lead_lag), is_wide(out, name)
+    if items := series_of(name, derivs, lengths, 2):
+        refuse_out(name, out)
+        return [_with_flags(name, _backprop, *flags)(each) for each in items]
+    if lengths is None:
+        return _with_flags(name, _backprop, *flags)(derivs, out=out)
+    return _with_flags(name, _backprop_series, *flags)(derivs, as_lengths(name, lengths), out=out)

@@ -9,7 +9,7 @@ from hypothesis.extra import numpy as hnp
 import tensorkit as tk
 from tensorkit import Ops
 from tensorkit.kernels.operand import Operand, Storage, merge_axes
-from tensorkit.kernels.program import plan_workspace
+from tensorkit.kernels.workspace import plan_workspace
 
 pytestmark = pytest.mark.usefixtures("mirrored")
 RANDOM = np.random.default_rng(0)

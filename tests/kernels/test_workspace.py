@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import tensorkit as tk
 from tensorkit import Ops
-from tensorkit.kernels.program import lower_bound, plan_workspace, workspace_size
+from tensorkit.kernels.workspace import lower_bound, plan_workspace, workspace_size
 
 
 @tk.kernel

@@ -14,4 +14,8 @@ class Frame(IntEnum):
     NEXT_POLL = 5  # When to look for signals next, in ticks.
     # While a program is repeated: how far a trial of the pool has come, and its two best times.
     TRIAL, SHARED_TICKS, ALONE_TICKS = 6, 7, 8
-    BASES = 9  # From here on: the address of the workspace, then that of each argument.
+    THREAD = 9  # Which thread made the call, while the GIL is released.
+    # The body of a loop has a frame of its own, with only these two, STOP, SPREAD and the bases.
+    ROOT = 10  # The address of the call's frame.
+    SHOULD_STOP = 11  # The address of the pool's `should_stop`.
+    BASES = 12  # From here on: the address of the workspace, then that of each argument.

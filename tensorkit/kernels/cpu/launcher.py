@@ -167,7 +167,9 @@ def run(h: HostBuilder, self: Expr, parameters: Expr, count: Expr) -> None:
     frame, numbers = h.stack(Frame.BASES + 1 + MAX_BASES), h.stack(MAX_BASES + 1)
     words = h.words(frame)
     words[Frame.STOP] = words[Frame.INTERRUPTED] = words[Frame.THREAD_STATE] = 0
-    words[Frame.TRIAL], words[Frame.BASES] = 0, h.stack(STACK_WORKSPACE // 8)
+    words[Frame.TRIAL] = words[Frame.THREAD] = 0
+    words[Frame.ROOT], words[Frame.BASES] = frame, h.stack(STACK_WORKSPACE // 8)
+    words[Frame.SHOULD_STOP] = h.address_of("should_stop")
     words[Frame.SPREAD], words[Frame.POOL] = h.address_of("spread"), known[Known.POOL]
     with h.when(given[1] != known[Known.NONE]):
         words[Frame.BASES] = h.words(given[1])[_Array.DATA]
@@ -194,13 +196,7 @@ def run(h: HostBuilder, self: Expr, parameters: Expr, count: Expr) -> None:
     with h.repeat():
         h.leave_if((times.value < 1) | (status.value != 0))
         times.value -= 1
-        launch = h.variable(table + 8)
-        for step in h.range(h.words(table)[0]):
-            with h.when(status.value == 0):
-                header = h.words(launch.value)
-                h.call(header[0], frame, launch.value + 16)
-                status.value = select(words[Frame.STOP], step + 1, 0)
-                launch.value += 16 + 8 * header[1]
+        status.value = h.call("run_table", frame, table)
         with h.when(times.value > 0):
             h.call("try_alone", frame, first.value, began.value)
             began.value = h.ticks()

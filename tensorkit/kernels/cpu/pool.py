@@ -125,6 +125,14 @@ def poll(h: HostBuilder, frame: Expr) -> None:
     words[Frame.NEXT_POLL] = h.ticks() + _ticks_in(h, words[Frame.POOL], _POLL_EVERY)
 
 
+def should_stop(h: HostBuilder, frame: Expr) -> None:
+    """For a long task, on any thread: polls if it may, and gives whether the call has stopped."""
+    words = h.words(root := h.words(frame)[Frame.ROOT])
+    with h.when(words[Frame.THREAD] == h.call("PyThread_get_thread_ident")):
+        h.call("poll", root)
+    h.return_if(True, h.acquire(_at(root, Frame.STOP)))
+
+
 def work(h: HostBuilder, pool: Expr, me: Expr) -> None:
     """Runs chunks until none is unclaimed, and returns how many it ran.
 
@@ -190,6 +198,7 @@ def leave_python(h: HostBuilder, frame: Expr) -> None:
     """Releases the GIL for the rest of the call."""
     words = h.words(frame)
     _start_workers(h, pool := words[Frame.POOL])
+    words[Frame.THREAD] = h.call("PyThread_get_thread_ident")
     words[Frame.THREAD_STATE] = h.call("PyEval_SaveThread")
     words[Frame.NEXT_POLL] = h.ticks() + _ticks_in(h, pool, _POLL_EVERY)
 
@@ -218,6 +227,7 @@ def _finish(h: HostBuilder, pool: Expr, chunks: Expr, began: Expr) -> None:
         with h.when(h.ticks() - idle_from > patience):
             # The worker may be waiting for this very core.
             _wait_on(h, state[Pool.NAP_LOCK], 50)
+        h.call("poll", state[Pool.FRAME])
     state[Pool.LAST_JOB] = now = h.ticks()
     with h.when(now - idle_from > patience):
         longest = _ticks_in(h, pool, _LONGEST_ALONE)
@@ -300,4 +310,4 @@ def clock(h: HostBuilder) -> None:
     h.return_if(True, h.ticks())
 
 
-FUNCTIONS = (poll, work, worker, leave_python, spread, try_alone, clock)
+FUNCTIONS = (poll, should_stop, work, worker, leave_python, spread, try_alone, clock)

@@ -12,6 +12,7 @@ from tensorkit.functional.expression import Expr, constant, select, substitute, 
 from tensorkit.kernels import statements as st
 from tensorkit.kernels.analysis import contiguous_start, lanes_are_independent, with_effects_last
 from tensorkit.kernels.cpu import access, host
+from tensorkit.kernels.cpu.frame import Frame
 from tensorkit.kernels.cpu.writer import METADATA, Writer, llvm_type
 from tensorkit.kernels.target import Target
 
@@ -264,6 +265,13 @@ class _Renderer(Writer):
             # The flag is the first word of the frame, which is a phase's first argument.
             flag = self.let("inttoptr i64 %a0 to ptr")
             self.do(f"store atomic i64 1, ptr {flag} monotonic, align 8")
+
+    def _on_Poll(self, statement: st.Poll) -> None:
+        h, frame = host.HostBuilder(self.target), self.function.arguments[0]
+        block: st.Block = []
+        h.open_blocks.append(block)
+        h.return_if(h.call(h.words(frame)[Frame.SHOULD_STOP], frame))
+        self._statements(block)
 
     def _on_Instruction(self, statement: host.Instruction) -> None:
         arguments, last = list(map(self.value, statement.arguments)), ""

@@ -15,7 +15,7 @@ from tensorkit.core.backend import get_device
 from tensorkit.core.cuda.memory import DeviceArray
 from tensorkit.core.views import TensorView, wrap
 from tensorkit.kernels.cache import COMPILING
-from tensorkit.kernels.cpu import launcher, pool
+from tensorkit.kernels.cpu import launcher, pool, tables
 from tensorkit.kernels.cpu.host import HostBuilder
 from tensorkit.kernels.cpu.jit import link
 from tensorkit.kernels.cpu.render import render_module
@@ -28,16 +28,17 @@ _METH_FASTCALL = 0x80
 
 
 def render_runtime(target: Target) -> str:
-    bodies = (*pool.FUNCTIONS, *launcher.FUNCTIONS)
+    bodies = (*pool.FUNCTIONS, *tables.FUNCTIONS, *launcher.FUNCTIONS)
     return "; runtime\n" + render_module([HostBuilder.function(b, target) for b in bodies], target)
 
 
 class Runtime:
-    """`describe` and `run`, as `launcher` explains them."""
+    """`describe` and `run`, as `launcher` explains them, and the address of a `loop`'s entry."""
 
     def __init__(self) -> None:
         render = functools.partial(render_runtime, running_target())
-        self._library = link(render, "runtime", ("describe", "run", "clock"))
+        self._library = link(render, "runtime", ("describe", "run", "run_loop", "clock"))
+        self.loop: int = self._library["run_loop"]
         state = get_device().address
         rate = ctypes.c_int64.from_address(state + 8 * pool.Pool.TICKS_PER_MILLISECOND)
         rate.value = _ticks_per_millisecond(

@@ -312,6 +312,9 @@ class _Renderer(Writer):
     def _on_Barrier(self, statement: st.Barrier) -> None:
         self._barrier()
 
+    def _on_Poll(self, statement: st.Poll) -> None:
+        """Nothing interrupts a GPU."""
+
     def _on_Refuse(self, statement: st.Refuse) -> None:
         self.line(f"refused |= {self.value(statement.condition)};")
 

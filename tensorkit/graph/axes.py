@@ -1,0 +1,34 @@
+"""Whether a node keeps the leading axes of an input apart: the samples, or also their steps."""
+
+from __future__ import annotations
+
+import math
+
+from tensorkit.graph.node import Join, Map, Node, Product, Reduce, Result, View
+
+__all__ = ["keeps_apart"]
+
+
+def keeps_apart(node: Node, index: int, count: int) -> bool:
+    """Whether what `node` has at an index of its first `count` axes needs, of input number `index`,
+    only what that has at the same index. Of an operator with its own kernels nothing is known."""
+    source = node.inputs[index]
+    if isinstance(node, Result):
+        return True
+    if isinstance(node, Join):
+        return node.axis >= count
+    if len(source.shape) < count or source.shape[:count] != node.shape[:count]:
+        return False
+    if isinstance(node, Reduce):
+        return min(node.axes) >= count
+    if isinstance(node, View):
+        whole, seen = node.example()
+        axes = list(zip(seen.shape, seen.strides, strict=True))
+        reach = [(extent - 1) * stride for extent, stride in axes[count:]]
+        first, last = (seen.offset + sum(end(x, 0) for x in reach) for end in (min, max))
+        pairs = zip(axes[:count], whole.strides, strict=False)
+        is_even = all(extent == 1 or stride == own for (extent, stride), own in pairs)
+        return is_even and 0 <= first <= last < math.prod(whole.shape[count:])
+    if len(source.shape) != len(node.shape):
+        return False
+    return isinstance(node, Map) or (isinstance(node, Product) and count + index < len(node.shape))

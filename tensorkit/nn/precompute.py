@@ -1,0 +1,58 @@
+"""The leading layers of a model whose output `fit` computes once, rather than in every epoch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tensorkit.core.spec import TensorSpec
+from tensorkit.graph.axes import keeps_apart
+from tensorkit.graph.node import ancestors
+from tensorkit.graph.trace import Value
+from tensorkit.nn.blueprint import blueprint
+from tensorkit.nn.building import rehearse
+from tensorkit.nn.data import Samples
+from tensorkit.nn.layer import Layer
+from tensorkit.nn.layers import Sequential
+from tensorkit.nn.passes import Pass
+from tensorkit.nn.prediction import Predictor
+
+__all__ = ["MAX_PRECOMPUTED_BYTES", "precomputed"]
+
+# For the training data, and again for the validation data.
+MAX_PRECOMPUTED_BYTES = 512 << 20
+
+
+def _is_per_sample(x: Value, y: Value) -> bool:
+    derived = {x.node}
+    for node in ancestors([y.node], derived):
+        for index, source in enumerate(node.inputs) if node not in derived else ():
+            if source in derived and not keeps_apart(node, index, 1):
+                return False
+        if not derived.isdisjoint(node.inputs):
+            derived.add(node)
+    return True
+
+
+def _is_fixed(layer: Layer, run: Pass) -> bool:
+    if layer in run.changing or not isinstance(run.outputs[layer], Value):
+        return False
+    return blueprint(layer) is not None or _is_per_sample(run.inputs[layer], run.outputs[layer])
+
+
+def precomputed(model: Layer, samples: Samples) -> Samples:
+    """The samples after the longest run of layers that read no trained parameter, act alike in and
+    outside training, keep the samples apart, and give no more than the limit."""
+    if type(model) is not Sequential or any(x.is_trained for x in model[0]._tensors().values()):
+        return samples
+    x = samples.x
+    run = rehearse(model, TensorSpec((2, *x.shape[1:]), x.dtype))
+    count = next((i for i, each in enumerate(model.layers) if not _is_fixed(each, run)), 0)
+    for skipped in range(count, 0, -1):
+        if model[skipped - 1]._only_rearranges:
+            continue
+        front = model[:skipped]
+        output = rehearse(front, x).outputs[front].node
+        if TensorSpec(output.shape, output.dtype).nbytes <= MAX_PRECOMPUTED_BYTES:
+            features, lengths = Predictor(front).outputs(x, samples.lengths)
+            return replace(samples, x=features, lengths=lengths, skipped=skipped)
+    return samples

@@ -1,0 +1,126 @@
+"""Series of unequal lengths as users hold them: in a list, or padded and with their lengths."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkit.core import storage
+from tensorkit.core.arrays import Array
+from tensorkit.core.views import unwrap
+from tensorkit.graph.kinds import Deviceless, as_argument, kind_of
+from tensorkit.graph.trace import Value, current_trace
+
+__all__ = ["as_lengths", "over_series", "padded", "refuse_out", "series_of"]
+
+# In elements. With more padding than this, and than there is data, series go in several groups.
+_LITTLE_PADDING = 1 << 20
+
+
+def as_lengths(operation: str, lengths: Any) -> Any:
+    """As an operator reads them. Those on the host go wherever the series are."""
+    if isinstance(lengths, Value) or current_trace.get() is not None:
+        return lengths
+    array = unwrap(as_argument(lengths, f"{operation}: lengths"))
+    if type(array) is not np.ndarray:
+        return array
+    if array.dtype.kind in "iu" and array.dtype.name not in ("int32", "int64"):
+        array = array.astype(np.int64)
+    return array.view(Deviceless) if "cupy" in sys.modules else array
+
+
+def series_of(operation: str, given: Any, lengths: Any, rank: int) -> list[Any] | None:
+    """The items of `given`, if it is a list of series, of at least `rank` axes, that differ in
+    length. An array of objects, or a column of a frame, counts as a list, and always as uneven."""
+    is_objects = getattr(given, "ndim", 0) == 1 and getattr(given, "dtype", None) == np.dtype("O")
+    if not (is_objects or isinstance(given, list | tuple)):
+        return None
+    items = list(given)
+    if not (items and all(map(_is_sized, items))) or _depth(items[0]) < rank:
+        return None
+    # NumPy would not look at the names of a frame's columns, and cannot read a GPU.
+    is_plain = not (is_objects or hasattr(items[0], "columns") or _is_on_gpu(items[0]))
+    if is_plain and len(set(map(len, items))) == 1:
+        return None
+    if lengths is not None or current_trace.get() is not None:
+        raise ValueError(
+            f"{operation}: a list of series of unequal lengths "
+            + ("needs no lengths" if lengths is not None else "cannot go into a compiled function")
+            + "; pass either the list alone, or one padded array and lengths"
+        )
+    return items
+
+
+def _is_sized(item: Any) -> bool:
+    return isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
+
+
+def _depth(item: Any) -> int:
+    if isinstance(item, list | tuple):
+        return 1 + _depth(item[0]) if item else sys.maxsize
+    return int(getattr(item, "ndim", 0))
+
+
+def _is_on_gpu(item: Any) -> bool:
+    return str(getattr(item, "device", "")).lower().lstrip("<").startswith("cuda")
+
+
+def _arrays(operation: str, items: Sequence[Any], shortest: int = 1) -> list[Array]:
+    arrays = [unwrap(as_argument(each, operation)) for each in items]
+    for number, each in enumerate(arrays):
+        if len(each) < shortest or each.shape[1:] != arrays[0].shape[1:]:
+            raise ValueError(
+                f"{operation}: series {number} has shape {each.shape} and the first has "
+                f"{arrays[0].shape}; each needs at least one step, and the same channels"
+            )
+    return arrays
+
+
+def padded(operation: str, items: Sequence[Any], shortest: int = 1) -> tuple[Array, Array]:
+    """One array, on the device of the first, in which each series repeats its last step; and their
+    lengths, on the host."""
+    arrays = _arrays(operation, items, shortest)
+    lengths = np.array(list(map(len, arrays)))
+    steps = np.concatenate([storage.moved(each, "cpu", operation) for each in arrays])
+    ends = lengths.cumsum()[:, None]
+    whole = steps[np.minimum(ends - lengths[:, None] + np.arange(lengths.max()), ends - 1)]
+    return storage.moved(whole, storage.device_of(arrays[0]), operation), lengths
+
+
+def over_series(
+    operation: str,
+    items: Sequence[Any],
+    run: Callable[[Array, Array, Array], tuple[Array, Any]],
+    wrap: Callable[[Array], Any] | None = None,
+) -> Any:
+    """`run(padded, lengths, indices)` gives a result for each of some `items`, and their lengths if
+    they are series too. This gives one array or else a list, by default of the items' kind.
+
+    Where a few long series would cost much padding, those of like lengths go together.
+    """
+    arrays = _arrays(operation, items)
+    lengths, wrap = np.array(list(map(len, arrays))), wrap or kind_of(items[:1]).wrap
+    padding = (len(arrays) * lengths.max() - 2 * lengths.sum()) * arrays[0][:1].size
+    classes = np.frexp(lengths)[1] * (padding > _LITTLE_PADDING)
+    results: list[Any] = [None] * len(arrays)
+    for group in (groups := [np.flatnonzero(classes == each) for each in np.unique(classes)]):
+        result, counts = run(*padded(operation, [arrays[i] for i in group]), group)
+        if counts is None and len(groups) == 1:
+            return wrap(result)
+        for row, i in enumerate(group):
+            results[i] = result[row, ...] if counts is None else result[row, : max(counts[row], 0)]
+    if counts is not None:
+        return list(map(wrap, results))
+    whole = np.stack([storage.moved(each, "cpu", operation) for each in results])
+    return wrap(storage.moved(whole, storage.device_of(result), operation))
+
+
+def refuse_out(operation: str, out: Any) -> None:
+    if out is not None:
+        raise ValueError(
+            f"{operation}: cannot write to out= for a list of series; pass one padded array "
+            "and lengths"
+        )
