@@ -168,14 +168,20 @@ class _Renderer(Writer):
             self._statements(statement.body)
 
     @contextmanager
-    def _counting(self, index: Expr, start: Expr, stop: Expr, step: Expr) -> Iterator[str]:
+    def _counting(
+        self, index: Expr, start: Expr, stop: Expr, step: Expr, *, is_rolled: bool = False
+    ) -> Iterator[str]:
         i, (first, end, stride) = self.new_name("i"), map(self.value, (start, stop, step))
+        if is_rolled:
+            # NVRTC can hang while it unrolls a loop that holds others.
+            self.line("#pragma unroll 1")
         with self.block(f"for (long long {i} = {first}; {i} < {end}; {i} += {stride})"):
             self.names[index] = i
             yield i
 
     def _on_Loop(self, loop: st.Loop) -> None:
-        with self._counting(loop.index, loop.start, loop.stop, loop.step):
+        is_outer = any(hasattr(each, "body") for each in loop.body)
+        with self._counting(loop.index, loop.start, loop.stop, loop.step, is_rolled=is_outer):
             self._statements(loop.body)
 
     def _on_LaneLoop(self, loop: st.LaneLoop) -> None:
@@ -207,7 +213,8 @@ class _Renderer(Writer):
                     address = f"(unsigned long long)({self._first_address(each)})"
                     self.line(f"{is_aligned} &= {address} % {nbytes} == 0;")
         stop = self.value(loop.stop)
-        with self._counting(Expr("batch", "int64"), loop.start, loop.stop, as_index(span)) as base:
+        bounds = loop.start, loop.stop, as_index(span)
+        with self._counting(Expr("batch", "int64"), *bounds, is_rolled=True) as base:
             self.line(
                 f"const int left = ({stop} - {base} < {span} ? {stop} - {base} : {span}) - lane;"
             )
