@@ -11,8 +11,9 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
 )
-def test_the_code_blocks_run_in_order(page, request):
+def test_the_code_blocks_run_in_order(page, request, monkeypatch):
     """The blocks hold assertions of their own."""
+    monkeypatch.chdir(ROOT)
     if page.name == "cuda.md":
         request.getfixturevalue("cuda")
     namespace = {"__name__": "manual"}

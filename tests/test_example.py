@@ -20,6 +20,17 @@ def test_vowels_shows_progress_and_reaches_96_percent_from_any_directory(tmp_pat
     assert not list(tmp_path.iterdir())
 
 
+def test_speakers_prints_the_two_scores_that_the_readme_states(tmp_path):
+    command = [sys.executable, EXAMPLE.with_name("speakers.py")]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    found = re.fullmatch(r"signature: ([\d.]+)%\nlinear baseline: ([\d.]+)%\n", done.stdout)
+    stated = re.search(
+        r"# ([\d.]+)%, and ([\d.]+)%", (EXAMPLE.parents[1] / "README.md").read_text()
+    )
+    np.testing.assert_allclose(np.float64(found.groups()), np.float64(stated.groups()), atol=0.6)
+
+
 def test_on_cuda_a_small_sample_trains_as_on_the_cpu(request, cuda):
     def train(*command):
         arguments = [sys.executable, *command, "--steps=30", "--every=3"]

@@ -23,7 +23,7 @@ SCRIPTS = "Scripts" if os.name == "nt" else "bin"
 GPU_WORKERS = 8
 # Each task's extras, and its commands after `python`.
 TASKS = {
-    "example": ("", [["examples/vowels.py"]]),
+    "example": ("", [["examples/speakers.py"]]),
     "test": (
         "[test,cuda]" if sys.platform == "linux" else "[test]",
         [["-m", "pytest", "-n", "auto"]],
@@ -64,7 +64,8 @@ def check_packages():
         run(builder, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", scratch, ROOT)
         for number, source in enumerate([next(scratch.glob("*.whl")), f"git+{ROOT.as_uri()}"]):
             python = environment(scratch / f"environment{number}", source)
-            run(python, "-I", ROOT / "examples/vowels.py", folder=scratch)
+            for example in ("speakers", "vowels"):
+                run(python, "-I", ROOT / f"examples/{example}.py", folder=scratch)
 
 
 def check_gpu(*arguments):
