@@ -67,6 +67,11 @@ FUNCTIONS = {
     "transform_path": [case((2, 3, 2), **flags) for flags in FLAGS]
     + [case((1, 2), time_aug=True, lead_lag=True)],
     "transform_path_backprop": [case((3, 2 + flags["time_aug"]), **flags) for flags in FLAGS],
+    "signature": [case((2, 3, 2), degree=3)],
+    "log_signature": [case((2, 3, 2), degree=3)],
+    "signature_combine": [case((2, 14), (2, 14), dimension=2, degree=3)],
+    "scan": [([lambda h, x: (h * x, h), *normal((2,), (2, 3))], {})],
+    "attention": [case((1, 3, 2, 2), (1, 3, 2, 2), (1, 3, 2, 2))],
     "checked.leaky_relu": [case((2, 3), extra=[slope]) for slope in (0.25, np.array(0.25))],
     "checked.tanh": [case((2, 3))],
     "checked.transpose": [case((2, 3))],
@@ -77,6 +82,9 @@ WITHOUT_GRADIENT = {
     *("scalar_op", "scheduled_device", "value_and_grad", "view", "view_at_slot_or", "zeros"),
     *("align_up", "get_aligned_bytes", "get_aligned_size", "hash_combine", "is_aligned"),
     *("shape_to_string", "string_to_shape", "to_int", "to_type"),
+    *("signature_length", "log_signature_length"),
+    # These are gradients, and have none of their own.
+    *("signature_backprop", "log_signature_backprop", "signature_combine_backprop"),
 }
 
 BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
