@@ -62,7 +62,8 @@ class Recurrent(Layer):
 
         series_channels(self, x.shape)
         lengths = self.lengths(x)
-        state, outputs = recur(step, self.initial_state(x), x, lengths, self.reverse)
+        first, is_total = self.initial_state(x), self._is_built_in()
+        state, outputs = recur(step, first, x, lengths, self.reverse, is_total=is_total)
         return self.with_lengths(outputs, lengths) if self.sequences else flatten(state)[0][0]
 
 

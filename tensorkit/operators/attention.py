@@ -20,7 +20,6 @@ from tensorkit.core.spec import TensorSpec
 from tensorkit.functional.basic import at_least, at_most, mul_add
 from tensorkit.functional.exponential import exp_of_negative
 from tensorkit.functional.expression import Expr, convert, select
-from tensorkit.functional.logarithm import log
 from tensorkit.graph import primitives
 from tensorkit.graph.elementwise import pieces
 from tensorkit.graph.function import Function
@@ -69,13 +68,13 @@ class _Side:
             own[i] = 0
         return own
 
-    def load(self, x: Tensor, width: int, factor: float = 1) -> Tensor:
+    def load(self, x: Tensor, width: int) -> Tensor:
         """Lanes past the end repeat the last real step."""
         k, own = self.k, per_lane(self.k, width, self.dtype)
         for lane in k.range(k.width):
             row = x.row(self.batch, at_most(self.first + lane, self.lengths[0] - 1), self.head)
             for i in k.lanes(width):
-                self._transposer.rows[lane, i] = row[i] * factor
+                self._transposer.rows[lane, i] = row[i]
         self._transposer.to_lanes(width, own.__setitem__)
         return own
 
@@ -117,6 +116,10 @@ class _Side:
                 total.value = mul_add(mine, row[i], total.value)
         return [total.value for total in totals]
 
+    def scores(self, own: Tensor, x: Tensor, steps: list[Expr]) -> list[Expr]:
+        """The same bits from either side, which the gradient needs where they are large."""
+        return [each * self.widths[0] ** -0.5 for each in self.dots(own, x, steps, self.widths[0])]
+
     def add(
         self,
         own: Tensor,
@@ -146,7 +149,7 @@ def _sides(
     lanes = min(k.target.lanes(dtype), 1 << fitting.bit_length() - 1)
     for batch, head, part in k.tasks(batches, heads, pieces(steps, lanes), lanes=lanes):
         counts = [
-            at_least(at_most(as_index(each[batch]), x.shape[1]), 1)
+            at_most(at_least(as_index(each[batch]), 1), x.shape[1])
             for each, x in zip(lengths, pair, strict=True)
         ]
         yield _Side(
@@ -164,22 +167,23 @@ def _sides(
 @kernel
 def attend(k: Builder, *tensors: Any, **form: Any) -> None:
     """The largest score so far is taken out of the weights, which then never overflow. `shifts`
-    gets the logarithms of their sums, and has room for all lanes."""
+    gets that score and the factor that makes their sum 1, and has room for all lanes."""
     (query, key, value), lengths, mask, out, shifts = tensors
     (depth, width), lowest = form["widths"], float(np.finfo(out.dtype).min)
     for side in _sides(k, (query, key), lengths, mask, is_query=True, **form):
-        own, sums = side.load(query, depth, depth**-0.5), side.zeros(width)
+        own, sums = side.load(query, depth), side.zeros(width)
         largest, total = (k.variable(each, out.dtype, per_lane=True) for each in (lowest, 0))
         for steps, allowed in side.others():
-            pairs = zip(allowed, side.dots(own, key, steps, depth), strict=True)
+            pairs = zip(allowed, side.scores(own, key, steps), strict=True)
             scores, before = [select(*pair, -math.inf) for pair in pairs], largest.value
             largest.value = shift = functools.reduce(at_least, scores, before)
             kept, *weights = (exp_of_negative(each - shift) for each in (before, *scores))
             total.value = sum(weights, total.value * kept)
             side.add(sums, weights, value, steps, width, kept)
-        divisor = select(total.value == 0, 1, total.value)
-        shifts[side.batch, side.head, side.step] = largest.value + log(divisor)
-        side.store(sums, out, width, 1 / divisor)
+        factor = 1 / select(total.value == 0, 1, total.value)
+        for i, each in enumerate((largest.value, factor)):
+            shifts[i, side.batch, side.head, side.step] = each
+        side.store(sums, out, width, factor)
 
 
 @kernel
@@ -190,8 +194,9 @@ def attend_backward(k: Builder, *tensors: Any, **form: Any) -> None:
     for is_query in (True, False):
         (first, second), (keys, values) = ((query, grad), (key, value))[:: 1 if is_query else -1]
         for side in _sides(k, (query, key), lengths, mask, is_query=is_query, **form):
-            own, carried = side.load(first, depth, depth**-0.5), side.load(second, width)
-            shift, mean = (each.row(side.batch, side.head) for each in (shifts, means))
+            own, carried = side.load(first, depth), side.load(second, width)
+            rows = shifts.row(0), shifts.row(1), means
+            shift, factor, mean = (each.row(side.batch, side.head) for each in rows)
             sums, spare = (
                 side.zeros(depth),
                 side.load(out, width) if is_query else side.zeros(width),
@@ -203,9 +208,11 @@ def attend_backward(k: Builder, *tensors: Any, **form: Any) -> None:
                 mean[side.step] = total.value
             for steps, allowed in side.others():
                 queries = [side.step if is_query else step for step in steps]
-                scores = zip(allowed, side.dots(own, keys, steps, depth), queries, strict=True)
+                scores = zip(allowed, side.scores(own, keys, steps), queries, strict=True)
                 weights = [
-                    k.variable(select(is_seen, exp_of_negative(score - shift[i]), 0)).value
+                    k.variable(
+                        select(is_seen, exp_of_negative(score - shift[i]) * factor[i], 0)
+                    ).value
                     for is_seen, score, i in scores
                 ]
                 parts = zip(weights, side.dots(carried, values, steps, width), queries, strict=True)
@@ -221,7 +228,7 @@ def _results(query: TensorSpec, key: Any, value: TensorSpec, *rest: Any, is_caus
     (batch, steps, heads, _), dtype = query.shape, query.dtype_name
     room = -(-steps // 32) * 32
     return TensorSpec((batch, steps, heads, value.shape[-1]), dtype), TensorSpec(
-        (batch, heads, room), dtype
+        (2, batch, heads, room), dtype
     )
 
 
@@ -237,7 +244,7 @@ def _forward(*operands: Operand, is_causal: bool) -> Launch:
 
 def _backward(*operands: Operand, is_causal: bool) -> Launch:
     inputs, form = _roles(operands[3:-3], is_causal)
-    means = Operand.temporary(operands[2].shape, operands[2].dtype)
+    means = Operand.temporary(operands[2].shape[1:], operands[2].dtype)
     return attend_backward(*inputs, (*operands[:3], means), operands[-3:], **form)
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from tensorkit.core.nesting import flatten, map_nested, unflatten
+from tensorkit.core.nesting import flatten, unflatten
 from tensorkit.graph.compiled import Compiled
 from tensorkit.graph.node import ancestors
 from tensorkit.graph.primitives import placeholder, refuse_where
@@ -29,8 +29,24 @@ def _time_first(x: Value) -> Value:
     return windowed(x, lambda operand: operand.permute([1, 0, *range(2, operand.ndim)]))
 
 
-def _stand_ins(state: list[Any], series: list[Any]) -> list[list[Value]]:
-    """Both as values, and then what stands for each of them in a step."""
+class _StandIns(NamedTuple):
+    """The `state` and the `series`, and what stands for them `before` a step and as its `entries`.
+    With lengths, `is_real` has one more such tensor. The cell is `shown` that state."""
+
+    state: list[Value]
+    series: list[Value]
+    before: list[Value]
+    entries: list[Value]
+    is_real: list[Value]
+    shown: list[Value]
+
+
+def _chosen(is_real: Value, new: Value, old: Value) -> Any:
+    return Ops.if_then_else(is_real.reshape(*is_real.shape, *[1] * (old.ndim - 1)), new, old)
+
+
+def _stand_ins(state: list[Any], series: list[Any], has_lengths: bool, repeats: bool) -> _StandIns:
+    """If it `repeats`, the state has a second half: that which the last real step was shown."""
     state, series = ([_trace().lift(x, "scan") for x in each] for each in (state, series))
     if len({x.node.shape[:2] for x in series}) != 1 or series[0].ndim < 2:
         raise ValueError(
@@ -42,22 +58,23 @@ def _stand_ins(state: list[Any], series: list[Any]) -> list[list[Value]]:
             f"scan: the state needs a row for each of the {series[0].shape[0]} series, but has the "
             f"shapes {[x.node.shape for x in state]}"
         )
-    before = [placeholder(x.shape, x.node.dtype) for x in state]
-    return [
-        state,
-        series,
-        before,
-        [placeholder(x.shape[:1] + x.shape[2:], x.node.dtype) for x in series],
-    ]
+    before = [placeholder(x.shape, x.node.dtype) for x in state * (1 + repeats)]
+    entries = [placeholder(x.shape[:1] + x.shape[2:], x.node.dtype) for x in series]
+    is_real, shown = [placeholder(state[0].shape[:1], "bool")] * has_lengths, before
+    if repeats:
+        shown = [
+            _chosen(is_real[0], *pair) for pair in zip(before, before[len(state) :], strict=False)
+        ]
+    return _StandIns(state * (1 + repeats), series, before, entries, is_real, shown)
 
 
 def _looped(
-    given: list[list[Value]], after: list[Any], outputs: list[Any], lengths: Any, reverse: bool
+    given: _StandIns, after: list[Any], outputs: list[Any], lengths: Any, reverse: bool
 ) -> tuple[list[Value], list[Value]]:
-    trace, (state, series, before, entries) = _trace(), given
+    trace, (state, series, before, entries, is_real, shown) = _trace(), given
     batch, steps = series[0].node.shape[:2]
     after, outputs = ([trace.lift(x, "scan") for x in each] for each in (after, outputs))
-    for old, new in zip(before, after, strict=True):
+    for old, new in zip(before, after, strict=False):
         if old.spec != new.spec:
             raise ValueError(
                 f"scan: the cell turns a state of {old.spec} into {new.spec}; it must keep the "
@@ -69,13 +86,10 @@ def _looped(
             f"have the shapes {[x.node.shape for x in outputs]}"
         )
     sequences = {x.node: _time_first(whole) for x, whole in zip(entries, series, strict=True)}
-    if lengths is not None:
-        is_real = placeholder((batch,), "bool")
-        sequences[is_real.node] = _time_first(real_steps(lengths, steps=steps, rank=2))
-        after = [
-            Ops.if_then_else(is_real.reshape(batch, *[1] * (old.ndim - 1)), new, old)
-            for old, new in zip(before, after, strict=True)
-        ]
+    for flag in is_real:
+        sequences[flag.node] = _time_first(real_steps(lengths, steps=steps, rank=2))
+        after = [_chosen(flag, new, old) for new, old in zip(after, before, strict=False)]
+    after += shown * (len(before) > len(after))
     # What the cell checks is checked after the loop, for all steps at once.
     moving = {*sequences, *(x.node for x in before)}
     checks = [x for x in trace.checks if not moving.isdisjoint(ancestors([x]))]
@@ -87,17 +101,30 @@ def _looped(
     for check, (condition, witness) in zip(checks, checked, strict=True):
         error: Any = lambda index, value, own=check.error: own(index[1:], value)  # noqa: E731
         refuse_where(loop.stack(condition), loop.stack(witness), error)
-    return list(loop.finals), [_time_first(loop.stack(x.node)) for x in outputs]
+    return list(loop.finals[: len(shown)]), [_time_first(loop.stack(x.node)) for x in outputs]
 
 
 def recur(
-    cell: Callable[[Any, Any], Any], state: Any, series: Any, lengths: Any, reverse: bool
+    cell: Callable[[Any, Any], Any],
+    state: Any,
+    series: Any,
+    lengths: Any,
+    reverse: bool,
+    *,
+    is_total: bool = False,
 ) -> tuple[Any, Any]:
-    """As `scan`, in a trace, for lengths that are checked and padding that does no harm. The
-    outputs keep such padding."""
+    """As `scan`, in a trace, for lengths that are checked. The outputs' padding is not zeros.
+
+    In the padding a cell repeats its last real step, so it meets nothing new that could fail a
+    check or spoil a gradient. One that `is_total` is finite anywhere, and is spared that work.
+    """
     (states, state_form), (parts, form) = flatten(state), flatten(series)
-    given = _trace().step(_stand_ins, states, parts)
-    returned = cell(unflatten(state_form, given[2]), unflatten(form, given[3]))
+    is_guarded = lengths is not None and not is_total
+    parts = [held(each, lengths) for each in parts] if is_guarded else parts
+    given = _trace().step(
+        _stand_ins, states, parts, lengths is not None, is_guarded and not reverse
+    )
+    returned = cell(unflatten(state_form, given.shown), unflatten(form, given.entries))
     if not (isinstance(returned, tuple | list) and len(returned) == 2):
         raise ValueError(f"scan: the cell must return (state, output), not {returned!r}")
     (after, after_form), (outputs, output_form) = map(flatten, returned)
@@ -118,18 +145,16 @@ def _keys(form: Any) -> Any:
     return form and (form[1], list(map(_keys, form[2])))
 
 
-def _scan(cell: Any, state: Any, series: Any, lengths: Any, reverse: bool) -> list[Any]:
-    """The last state, then the outputs if there are any."""
+def _scan(cell: Any, state: Any, series: Any, lengths: Any, reverse: bool) -> tuple[Any, Any]:
+    """A compiled function cannot give `None`, so the outputs come flat, under a key that tells how
+    they were nested and which were there."""
     if lengths is not None:
-        lengths = lengths_for(lengths, flatten(series)[0][0], operation="scan")
-        series = map_nested(lambda x: held(x, lengths), series)
+        for each in flatten(series)[0]:
+            lengths = lengths_for(lengths, each, operation="scan")
     state, outputs = recur(cell, state, series, lengths, reverse)
-    if outputs is None:
-        return [state]
-    return [
-        state,
-        outputs if lengths is None else map_nested(lambda x: masked(x, lengths), outputs),
-    ]
+    leaves, form = flatten(outputs)
+    present = [x if lengths is None else masked(x, lengths) for x in leaves if x is not None]
+    return state, {(form, tuple(x is None for x in leaves)): present}
 
 
 _compiled = Compiled(_scan)
@@ -158,5 +183,7 @@ def scan(
     if not callable(cell):
         raise TypeError(f"scan: the cell must be a function, not {type(cell).__name__}")
     lengths = None if lengths is None else as_lengths("scan", lengths)
-    state, *outputs = _compiled(cell, state, series, lengths, bool(reverse))
-    return state, outputs[0] if outputs else None
+    state, outputs = _compiled(cell, state, series, lengths, bool(reverse))
+    (((form, gaps), present),) = outputs.items()
+    found = iter(present)
+    return state, unflatten(form, [None if is_gap else next(found) for is_gap in gaps])

@@ -40,10 +40,10 @@ class Block:
     """Each lane has a piece or, with `fixed` letters, all share one. A segment joins two points
     of the path, the base point being one, and lead-lag makes two steps of it.
 
-    `pieces` has a row for each, of its path, window, first segment and number of segments.
+    `pieces` has a row for each: its path, window, first segment, segments, and the path's segments.
     """
 
-    def __init__(self, k: Builder, form: Form, dtype: str, fixed: int) -> None:
+    def __init__(self, k: Builder, form: Form, dtype: str, fixed: int, end_time: Tensor) -> None:
         is_shared, depth = fixed > 0, max(form.degree - fixed, 1)
         self._k, self._form, self.dtype, self.is_shared = k, form, dtype, is_shared
         self.channels, self._copies = form.channels, 1 + form.lead_lag
@@ -52,10 +52,7 @@ class Block:
         steps = min(_MOST_STEPS, values * (1 + is_shared) // self.channels, 2 * values // depth**2)
         self.segments = max(1, steps // self._copies)
         self.steps, self.count = self.segments * self._copies, 1 if is_shared else k.width
-        self.pieces, self.ticks = (
-            k.scratch((self.count, 4), "int64"),
-            k.scratch(self.count, "float64"),
-        )
+        self.pieces, self._end_time = k.scratch((self.count, 5), "int64"), end_time
         self.transposer = Transposer(k, values, dtype)
         self._is_plain = self.channels == form.dimension
         make: Any = k.scratch if is_shared else functools.partial(per_lane, k)
@@ -67,6 +64,12 @@ class Block:
     def own(self) -> Expr:
         """The row of `pieces` for each lane."""
         return as_index(0) if self.is_shared else self._k.lane
+
+    def time(self, segments: Scalar) -> Expr:
+        """That which so many segments of each lane's path take, in float64."""
+        share = convert(segments, "float64") / self.pieces[self.own, 4]
+        elapsed: Expr = convert(self._end_time[()], "float64") * share
+        return elapsed
 
     def add_slopes(self) -> None:
         self._slopes = per_lane(self._k, self.steps * self.channels, self.dtype)
@@ -128,7 +131,7 @@ class Block:
 
     def _transform(self, first: Expr, count: Expr) -> None:
         k, form, dimension = self._k, self._form, self._form.dimension
-        tick = convert(self.ticks[self.own], self.dtype)
+        tick = convert(self.time(1 / self._copies), self.dtype)
         left = convert(at_most(self.pieces[self.own, 3] - first, count), "int32")
         for t in k.range(count):
             steps = [

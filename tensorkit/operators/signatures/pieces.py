@@ -50,7 +50,7 @@ class _Task:
     stride: Expr
 
     def __post_init__(self) -> None:
-        self.block = Block(self.k, self.form, self.dtype, self.fixed)
+        self.block = Block(self.k, self.form, self.dtype, self.fixed, self.end_time)
         self.prefixes = self.form.channels**self.fixed
         points = quotient(self.path.shape[1], self.form.dimension)
         self._most = points - 1 + self.form.basepoint
@@ -65,10 +65,8 @@ class _Task:
             count = select(window * self.stride + self.size <= total, self.size, 0)
             count = select(is_live, select(self.size, count, stop - first), 0)
             first = select(self.size, window * self.stride, first)
-            for column, value in enumerate((path, window, first, count)):
+            for column, value in enumerate((path, window, first, count, at_least(total, 1))):
                 self.block.pieces[row, column] = value
-            steps = at_least(total * (1 + self.form.lead_lag), 1)
-            self.block.ticks[row] = convert(self.end_time[()], "float64") / steps
             longest.value = at_least(longest.value, count)
         self._longest = longest.value
 
@@ -113,14 +111,21 @@ class _Task:
             yield segment * copies, (segment + 1) * copies, segment
 
     def set_clock(self, tree: Tree, segments: Expr) -> None:
-        """Gives the words of time alone their exact values, which then do not vary by rounding."""
-        form, own = self.form, self.block.own
-        steps = at_most(self.block.pieces[own, 3], segments) * (1 + form.lead_lag)
-        elapsed, value = self.block.ticks[own] * steps, convert(1, "float64")
+        """Gives the words of time alone their exact values, which then do not vary by rounding.
+
+        Pieces that will be joined begin and end on multiples of the last place of `end_time`, so
+        that their times add up to it exactly.
+        """
+        form, block = self.form, self.block
+        first, count = (block.pieces[block.own, column] for column in (2, 3))
+        end = convert(self.end_time[()], self.dtype)
+        start, stop = (convert(block.time(x), self.dtype) + end for x in (first, first + count))
+        elapsed = select(self.halvings, stop - start, block.time(at_most(count, segments)))
+        value = convert(1, "float64")
         for length in range(1, form.degree + 1):
             slot, value = tree.first_slot(length + 1) - 1, value * elapsed / length
-            first = self.prefixes - form.channels ** max(self.fixed - length, 0)
-            tree.entries[slot] = select(self._prefix >= first, value, tree.entries[slot])
+            least = self.prefixes - form.channels ** max(self.fixed - length, 0)
+            tree.entries[slot] = select(self._prefix >= least, value, tree.entries[slot])
 
     def runs(self, signatures: Tensor, segment: Expr | None) -> Iterator[tuple[Expr, Expr, Any]]:
         """Cuts the slots of a tree into runs that fit the transposer. Gives the first slot of each,
