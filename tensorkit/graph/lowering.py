@@ -119,8 +119,8 @@ class Lowering:
     def _new_place(self, node: Node) -> Operand:
         if isinstance(node, Argument) and node.position < 0:
             raise ValueError(
-                "scan: a value of the cell is used outside it, as a running statistic is; "
-                "return it in the state or the output"
+                "scan: a value of the cell is used outside it, as a running statistic of "
+                "BatchNorm is; return it in the state or the output"
             )
         if isinstance(node, Argument):
             return self._arguments[node.position]

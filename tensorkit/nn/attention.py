@@ -9,6 +9,7 @@ from tensorkit.core.shape import Shape, integer
 from tensorkit.nn.layer import Layer
 from tensorkit.nn.layers import series_channels
 from tensorkit.operators.attention import attention
+from tensorkit.operators.lengths import held
 from tensorkit.operators.scalar import cast
 
 __all__ = ["MultiHeadAttention"]
@@ -68,4 +69,4 @@ class MultiHeadAttention(Layer):
             seen = 0 * lengths + parts[1].shape[1]
         mixed = attention(*parts, causal=self.causal, lengths=lengths, key_lengths=seen, mask=mask)
         y = mixed.reshape(*x.shape[:2], units) @ self.output_weight + self.output_bias
-        return self.with_lengths(y, lengths)
+        return y if lengths is None else self.with_lengths(held(y, lengths), lengths)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ __all__ = [
     "example_of",
     "in_order",
     "items_of",
+    "not_finite",
     "place",
     "require_finite",
     "split",
@@ -187,17 +189,18 @@ def place(index: tuple[int, ...]) -> str:
     return ", ".join(parts + [f"column {index[-1]}"] * (len(index) > 1))
 
 
+def not_finite(operation: str, name: str, dtype: str, index: Any, value: Any) -> ValueError:
+    rule = "fill in or drop missing and infinite values"
+    if math.isfinite(value):
+        rule = f"that is beyond {dtype}, so rescale it or build the model with dtype='float64'"
+    found = "NaN" if math.isnan(value) else value
+    return ValueError(f"{operation}: {name} has {found} at {place(index)}; {rule}")
+
+
 def require_finite(operation: str, name: str, x: Value, dtype: str) -> None:
     """Makes the program raise unless `x` is finite as `dtype`."""
-
-    def error(index: tuple[int, ...], value: Any) -> ValueError:
-        rule = "fill in or drop missing and infinite values"
-        if math.isfinite(value):
-            rule = f"that is beyond {dtype}, so rescale it or build the model with dtype='float64'"
-        found = "NaN" if math.isnan(value) else value
-        return ValueError(f"{operation}: {name} has {found} at {place(index)}; {rule}")
-
     if x.node.dtype in FLOATS:
+        error = functools.partial(not_finite, operation, name, dtype)
         refuse_where(~(abs(convert(x, dtype)) < math.inf), x, error)
 
 

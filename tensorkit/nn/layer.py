@@ -184,13 +184,8 @@ class Layer(Component):
             )
         if not self.accepts(tuple(x.shape), tuple(self._input.shape)):
             raise Misfit(self, tuple(x.shape))
-        before = run.changes
-        for each in (x, *others):
-            run.padding.lengths(each)
-        with run.padding.watching(type(self).__name__):
-            result = run.outputs[self] = self.forward(x, *others, **options)
-            for each in flatten(result)[0]:
-                run.padding.lengths(each)
+        before, name = run.changes, type(self).__name__
+        result = run.outputs[self] = run.padding.watched(name, self.forward, x, *others, **options)
         if run.changes > before:
             run.changing.add(self)
         return result

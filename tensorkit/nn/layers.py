@@ -14,6 +14,7 @@ from tensorkit.graph.primitives import convert, refuse_where
 from tensorkit.graph.trace import Value
 from tensorkit.nn.component import real
 from tensorkit.nn.layer import Layer
+from tensorkit.nn.passes import current_pass
 from tensorkit.operators.movement import gather
 from tensorkit.operators.ops import Ops
 from tensorkit.operators.reductions import log_softmax, softmax
@@ -29,6 +30,7 @@ __all__ = [
     "PReLU",
     "Residual",
     "Sequential",
+    "activated",
     "as_activation",
     "channels",
     "require_steps",
@@ -53,6 +55,14 @@ def as_activation(operation: str, given: Any) -> Callable[[Any], Any]:
             f"{', '.join(ACTIVATIONS)}"
         )
     return ACTIVATIONS[given]
+
+
+def activated(layer: str, activation: Any, x: Any) -> Any:
+    """`x` after any activation, which knows no lengths even if its layer does."""
+    if activation is None:
+        return x
+    function, run = as_activation(layer, activation), current_pass.get()
+    return run.padding.watched(layer, function, x) if run else function(x)
 
 
 def channels(layer: Layer, shape: Shape) -> int:
@@ -170,7 +180,7 @@ class Dense(Layer):
 
     def forward(self, x: Any) -> Any:
         y = x @ self.weight + self.bias if self.use_bias else x @ self.weight
-        return y if self.activation is None else as_activation("Dense", self.activation)(y)
+        return activated("Dense", self.activation, y)
 
 
 class PReLU(Layer):

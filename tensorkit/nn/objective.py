@@ -98,9 +98,12 @@ class Objective:
     ) -> tuple[Value, Pass]:
         """The sum over the batch of each sample's weighted mean loss, in float64."""
         output, target, run = self.forward(operation, state, batch, clock)
-        with Pass(self.dtype, state, is_open=True).active():
-            values = self.loss.values(output, target)
-        if (lengths := run.padding.lengths(output)) is not None:
+        lengths = run.padding.lengths(output)
+        if lengths is not None and target.shape[:2] == output.shape[:2]:
+            target = run.padding.declare(target, lengths)
+        with Pass(self.dtype, state, is_open=True, padding=run.padding).active():
+            values = run.padding.watched(self.loss.name, self.loss.values, output, target)
+        if lengths is not None:
             if values.shape[:2] != output.shape[:2]:
                 raise ValueError(
                     f"{operation}: cannot leave out the padding, since the loss {self.loss.name} "

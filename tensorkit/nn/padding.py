@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tensorkit.core.nesting import flatten
 from tensorkit.graph.axes import keeps_apart
 from tensorkit.graph.function import function
 from tensorkit.graph.node import IDENTITY, Map, Node, ancestors
@@ -18,10 +18,12 @@ __all__ = ["Padding"]
 
 @dataclass
 class _Conduct:
-    """Whether a layer has asked for lengths, and the series whose steps it has combined."""
+    """Whether a layer has asked for lengths, the series whose steps it has combined, and the
+    lengths of those that it has paired step by step."""
 
     has_asked: bool = False
     combined: dict[tuple[Node, int], Value] = field(default_factory=dict)
+    paired: list[tuple[Value, Value]] = field(default_factory=list)
 
 
 @function
@@ -37,6 +39,15 @@ def _require_whole(lengths: Value, *, layer: str, steps: int) -> tuple[()]:
     return ()
 
 
+@function
+def _require_equal(first: Value, second: Value, *, layer: str) -> tuple[()]:
+    def error(_: tuple[int, ...], gap: int) -> ValueError:
+        return ValueError(f"{layer}: pairs the steps of series whose lengths differ by {gap}")
+
+    refuse_where(first != second, abs(first - second), error)
+    return ()
+
+
 def _twin(x: Value) -> Value:
     return Value(Map((x.node,), x.node.shape, x.node.dtype, IDENTITY))
 
@@ -48,13 +59,9 @@ class Padding:
         self._known: dict[Node, Value | None] = {}
         self._layers = [_Conduct()]
 
-    @property
-    def is_used(self) -> bool:
-        return bool(self._known)
-
     def lengths(self, x: Any, *, is_asked: bool = False) -> Value | None:
         self._layers[-1].has_asked |= is_asked
-        if not (self.is_used and isinstance(x, Value)):
+        if not (self._known and isinstance(x, Value)):
             return None
         for node in ancestors([x.node], self._known):
             if node not in self._known:
@@ -67,6 +74,8 @@ class Padding:
             if (lengths := self._known[source]) is None:
                 continue
             if keeps_apart(node, index, 2):
+                if found is not None and found.node is not lengths.node:
+                    self._layers[-1].paired.append((found, lengths))
                 found = lengths
             else:
                 self._layers[-1].combined[lengths.node, source.shape[1]] = lengths
@@ -75,19 +84,28 @@ class Padding:
     def declare(self, x: Value, lengths: Value | None) -> Value:
         """`x`, as series with these lengths, or as no series."""
         self._layers[-1].has_asked = True
-        if self.is_used or lengths is not None:
+        if self._known or lengths is not None:
             if x.node in self._known:
                 x = x.require_trace("with_lengths").step(_twin, x)
             self._known[x.node] = lengths
         return x
 
-    @contextmanager
-    def watching(self, layer: str) -> Iterator[None]:
-        """Refuses padded series if the layer combines their steps and never asks for lengths."""
+    def watched(
+        self, name: str, function: Callable[..., Any], /, *inputs: Any, **options: Any
+    ) -> Any:
+        """Calls `function`. Unless that asks for lengths, the program refuses series whose padding
+        it would count."""
+        for each in inputs:
+            self.lengths(each)
         self._layers.append(conduct := _Conduct())
         try:
-            yield
+            for each in flatten(result := function(*inputs, **options))[0]:
+                self.lengths(each)
         finally:
             self._layers.pop()
-        for (_, steps), lengths in () if conduct.has_asked else conduct.combined.items():
-            _require_whole(lengths, layer=layer, steps=steps)
+        if not conduct.has_asked:
+            for (_, steps), lengths in conduct.combined.items():
+                _require_whole(lengths, layer=name, steps=steps)
+            for pair in conduct.paired:
+                _require_equal(*pair, layer=name)
+        return result

@@ -71,10 +71,4 @@ class Pass:
         if self.clock is None:
             raise ValueError("uniform: a layer can draw random numbers only while it is training")
         self.draws += 1
-        # With the steps outermost, the amount of padding does not move an element.
-        axes = (
-            [1, 0, *range(2, len(shape))]
-            if self.padding.is_used and shape[1:]
-            else range(len(shape))
-        )
-        return uniform(shape, axes, self.dtype, *self.clock, self.draws)
+        return uniform(shape, self.dtype, *self.clock, self.draws)

@@ -24,7 +24,7 @@ from tensorkit.nn.building import (
     without_padding,
 )
 from tensorkit.nn.component import Revision
-from tensorkit.nn.data import as_series, items_of
+from tensorkit.nn.data import as_series, items_of, not_finite
 from tensorkit.nn.passes import Pass
 from tensorkit.operators.ragged import over_series
 
@@ -80,7 +80,15 @@ class Predictor:
 
     def _of_list(self, items: list[Array], wrap: Callable[[Array], Any]) -> Any:
         def of_group(x: Array, lengths: Array, group: Array) -> tuple[Array, Any]:
-            output, counts = self.outputs(x, lengths)
+            try:
+                output, counts = self.outputs(x, lengths)
+            except ValueError:
+                # A group counts only its own rows.
+                values = storage.moved(x, "cpu", "predict")
+                for row, *rest in np.argwhere(~np.isfinite(values))[:1].tolist():
+                    index, value = (group[row], *rest), values[row, *rest]
+                    raise not_finite("predict", "x", x.dtype.name, index, value) from None
+                raise
             return output, None if counts is None else storage.moved(counts, "cpu", "predict")
 
         return over_series("predict", items, of_group, wrap)

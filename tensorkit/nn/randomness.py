@@ -42,11 +42,11 @@ def _uniform(position: Expr, key: Expr) -> Expr:
 _KEY, _UNIFORM = Formula("key", _key, promotion="common"), Formula("uniform", _uniform)
 
 
-def uniform(
-    shape: Sequence[int], axes: Sequence[int], dtype: str, seed: Value, step: Value, draw: int
-) -> Value:
-    """Numbers in [0, 1), whose places count through `axes`. Draws count from 1."""
+def uniform(shape: Sequence[int], dtype: str, seed: Value, step: Value, draw: int) -> Value:
+    """Numbers in [0, 1). Draws count from 1."""
     key = primitives.apply(_KEY, seed, step, step.require_trace("uniform").lift(draw, "uniform"))
+    # With the steps of series outermost, their padding does not move an element.
+    axes = [1, 0, *range(2, len(shape))] if len(shape) > 2 else range(len(shape))
     positions = primitives.positions(shape, axes).node
     return Value(Map((positions, key.node), positions.shape, dtype, _UNIFORM))
 

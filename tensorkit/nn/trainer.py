@@ -31,6 +31,7 @@ from tensorkit.nn.optimizer import Clock, Epoch, Method, Optimizer, Stop
 from tensorkit.nn.parameter import Snapshot, Store
 from tensorkit.nn.precompute import precomputed
 from tensorkit.nn.progress import Progress, progress_bar
+from tensorkit.operators.ragged import series_of
 
 __all__ = ["Trainer"]
 
@@ -233,7 +234,8 @@ class Trainer:
             )
         x, y, weights = (*given, None)[:3]
         held = self._samples(_VALIDATING, x, y, weights, lengths)
-        if is_padded and held.lengths is None and not isinstance(x, list | tuple):
+        is_listed = isinstance(x, list | tuple) or series_of("fit", x, None, 1)
+        if is_padded and held.lengths is None and not is_listed:
             raise ValueError(
                 "fit: x has lengths, so the validation data needs validation_lengths; without them "
                 "its padding would count"

@@ -7,7 +7,7 @@ from typing import Any
 from tensorkit.core.dtypes import DTypeLike
 from tensorkit.core.shape import Shape, integer
 from tensorkit.nn.layer import Layer
-from tensorkit.nn.layers import as_activation, require_steps, series_channels
+from tensorkit.nn.layers import activated, as_activation, require_steps, series_channels
 from tensorkit.operators.lengths import masked, real_steps
 from tensorkit.operators.ops import Ops
 from tensorkit.operators.patches import Field, patches
@@ -73,7 +73,7 @@ class Conv1d(Layer):
             @ self.weight.as_flat_matrix()
         )
         y = self.with_lengths(y + self.bias if self.use_bias else y, lengths)
-        return y if self.activation is None else as_activation("Conv1d", self.activation)(y)
+        return activated("Conv1d", self.activation, y)
 
 
 class _Pool(Layer):

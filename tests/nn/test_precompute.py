@@ -1,5 +1,7 @@
 """`fit` computes the leading fixed layers once, and nothing but the time shows it."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -60,7 +62,7 @@ def centred_on_the_batch(x):
         ([nn.Standardize(), nn.BatchNorm()], True),
         ([centred_on_the_batch], True),
     ],
-    ids=repr,
+    ids=lambda x: re.sub(" at 0x[0-9a-f]+", "", repr(x)),
 )
 def test_the_step_has_no_signature_unless_that_may_change(front, is_in_step):
     plan = training(*front, nn.Signature(2)).explain(pad(SERIES, 0), TARGETS)

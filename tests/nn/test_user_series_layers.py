@@ -204,7 +204,7 @@ class Within(nn.Recurrent):
 
 
 def test_batch_norm_in_a_cell_is_refused_in_words_that_say_so():
-    with pytest.raises(ValueError, match="the cell is used outside it, as a running statistic is"):
+    with pytest.raises(ValueError, match="the cell is used outside it, as a running statistic of"):
         nn.Trainer(Within(nn.BatchNorm())).step(SERIES, SERIES)
 
 
