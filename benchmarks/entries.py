@@ -17,6 +17,7 @@ __all__ = [
     "dispatch_in_place",
     "jax_entry",
     "numpy_entry",
+    "pysiglib_entry",
     "tensorkit_entry",
     "torch_entry",
     "torch_tensors",
@@ -71,6 +72,20 @@ def torch_entry(choose: Choose) -> Entry:
 
         *tensors, target = torch_tensors(*inputs, out)
         yield Run(bind(choose(torch), tensors, target), result=out)
+
+    return entry
+
+
+def pysiglib_entry(prepare: Callable[..., Callable[[], Any]]) -> Entry:
+    """`prepare` takes the module, `n_jobs` and the inputs, and gives the call to time."""
+
+    def entry(*inputs: np.ndarray, out: np.ndarray) -> Iterator[Run]:
+        import pysiglib
+
+        # It copies an array that does not own its data, and it has no `out=`.
+        owners = [each.copy() for each in inputs]
+        for jobs in (1, -1):
+            yield Run(prepare(pysiglib, jobs, *owners), f"n_jobs={jobs}")
 
     return entry
 

@@ -76,7 +76,7 @@ def test_pytorch_replays_its_graphs_from_the_initial_state(load, monkeypatch):
     data = network.data(11, np.random.default_rng(0))
     learner = module.Learner(network, data, 4, "cpu", "graph")
     learner.fit(2, shuffle=False)
-    for result, expected in zip(learner.weights(), network.trained(*data, 4, 2), strict=True):
+    for result, expected in zip(learner.weights(), network.trained(data, 4, 2), strict=True):
         np.testing.assert_allclose(result, expected, atol=1e-6)
 
 

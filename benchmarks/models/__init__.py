@@ -1,8 +1,8 @@
-"""The same dense network in each library, for the rows that train or run one.
+"""The same networks in each library, for the rows that train or run one.
 
 A library's module imports that library, so only its own process may load it. Each has `Learner`,
-which is made from a `Network`, its data, a batch size, a device and a variant. It starts from the
-network's initial weights, trains by Adam with `fit(epochs, shuffle)`, and gives its `weights()`.
+which is made from a `Model`, its data, a batch size, a device and a variant. It starts from the
+model's initial weights, trains by Adam with `fit(epochs, shuffle)`, and gives its `weights()`.
 `fit` and the call that `stepper()` returns both end with the loss on the host.
 """
 

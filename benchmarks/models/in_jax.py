@@ -13,7 +13,9 @@ from jax import numpy as jnp
 
 from benchmarks.case import Run
 from benchmarks.entries import dispatch_in_place, jax_entry
-from benchmarks.models.network import DECAYS, EPSILON, RATE, Network, Weights
+from benchmarks.models import series_in_jax
+from benchmarks.models.network import DECAYS, EPSILON, RATE, Model, Network, Weights
+from benchmarks.models.series import Series
 
 __all__ = ["Learner", "predictors"]
 
@@ -32,8 +34,13 @@ def _forward(network: Network, weights: list[Any], x: Any) -> Any:
     return x @ matrix + bias
 
 
-def _objective(weights: list[Any], network: Network, x: Any, y: Any) -> Any:
-    z = _forward(network, weights, x)
+def _objective(
+    network: Model, variant: str, weights: list[Any], x: Any, y: Any, *lengths: Any
+) -> Any:
+    if isinstance(network, Series):
+        z = series_in_jax.forward(network, variant, weights, x, *lengths)
+    else:
+        z = _forward(network, weights, x)
     if network.loss == "mse":
         return jnp.mean((z - y) ** 2)
     if network.loss == "binary_cross_entropy":
@@ -41,9 +48,9 @@ def _objective(weights: list[Any], network: Network, x: Any, y: Any) -> Any:
     return -jnp.sum(jax.nn.log_softmax(z) * jax.nn.one_hot(y, z.shape[1], dtype=z.dtype)) / len(z)
 
 
-def _step(network: Network, state: Any, batch: Any) -> tuple[Any, Any]:
+def _step(objective: Callable[..., Any], state: Any, batch: Any) -> tuple[Any, Any]:
     weights, means, squares, count = state
-    loss, grads = jax.value_and_grad(_objective)(weights, network, *batch)
+    loss, grads = jax.value_and_grad(objective)(weights, *batch)
     (first, second), count = DECAYS, count + 1
     rate, scale = RATE / (1 - first**count), 1 / (1 - second**count)
     means = jax.tree.map(lambda mean, grad: first * mean + (1 - first) * grad, means, grads)
@@ -55,9 +62,11 @@ def _step(network: Network, state: Any, batch: Any) -> tuple[Any, Any]:
     return (weights, means, squares, count), loss
 
 
-def _scan(network: Network, batch: int, state: Any, data: Any, order: Any) -> tuple[Any, Any]:
+def _scan(
+    objective: Callable[..., Any], batch: int, state: Any, data: Any, order: Any
+) -> tuple[Any, Any]:
     def step(state: Any, rows: Any) -> tuple[Any, Any]:
-        return _step(network, state, [each[rows] for each in data])
+        return _step(objective, state, [each[rows] for each in data])
 
     whole = len(order) // batch * batch
     state, losses = jax.lax.scan(step, state, order[:whole].reshape(-1, batch))
@@ -68,11 +77,11 @@ def _scan(network: Network, batch: int, state: Any, data: Any, order: Any) -> tu
 
 
 class Learner:
-    """An epoch is a "scan", a "scan, shuffled by NumPy", or with no variant a call a step."""
+    """An epoch is a "scan", a "scan, shuffled by NumPy", or with neither a call a step."""
 
     @_in_float32()
     def __init__(
-        self, network: Network, data: list[Any], batch: int, device: str, variant: str
+        self, network: Model, data: list[Any], batch: int, device: str, variant: str
     ) -> None:
         if device == "cpu":
             dispatch_in_place(jax)
@@ -81,7 +90,8 @@ class Learner:
         self._state = jax.device_put((weights, *zeros, np.zeros((), np.float32)), may_alias=False)
         self._host, self._data = data, jax.device_put(data)
         self._batch, self._variant, self._random = batch, variant, np.random.default_rng(0)
-        scan = partial(_scan, network, batch)
+        objective = partial(_objective, network, variant)
+        scan = partial(_scan, objective, batch)
 
         def shuffled_scan(state: Any, data: Any, seed: Any, shuffle: Any) -> tuple[Any, Any]:
             """`shuffle` is traced, so that the program that is checked is the one timed."""
@@ -91,7 +101,7 @@ class Learner:
 
         self._step, self._scan, self._shuffled_scan = (
             jax.jit(function, donate_argnums=0)
-            for function in (partial(_step, network), scan, shuffled_scan)
+            for function in (partial(_step, objective), scan, shuffled_scan)
         )
 
     def _batches(self, order: np.ndarray) -> Iterator[list[np.ndarray]]:
@@ -103,13 +113,13 @@ class Learner:
         return loss
 
     def _epoch(self, shuffle: bool) -> Any:
-        if self._variant == "scan":
+        if "scan" in self._variant and "NumPy" not in self._variant:
             seed = self._random.integers(1 << 30, dtype=np.int32)
             return self._update(self._shuffled_scan, self._data, seed, shuffle)
         order = np.arange(len(self._host[0]), dtype=np.int32)
         if shuffle:
             self._random.shuffle(order)
-        if self._variant:
+        if "scan" in self._variant:
             return self._update(self._scan, self._data, order)
         return np.mean([float(self._update(self._step, each)) for each in self._batches(order)])
 

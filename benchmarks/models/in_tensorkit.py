@@ -9,7 +9,8 @@ import numpy as np
 
 import tensorkit as tk
 from benchmarks.case import Run
-from benchmarks.models.network import RATE, Network, Weights
+from benchmarks.models.network import RATE, Model, Network, Weights
+from benchmarks.models.series import Series
 from tensorkit import nn
 
 __all__ = ["Learner", "predictors", "solver"]
@@ -24,9 +25,28 @@ def _weights(model: Any) -> Weights:
     return [np.array(view.numpy()) for view in model.parameters().values()]
 
 
-def _model(network: Network, x: np.ndarray) -> Any:
-    _, *hidden, outputs = network.widths
-    layers = [nn.Dense(units, network.activation) for units in hidden]
+def _series_body(network: Series) -> list[Any]:
+    units = network.units
+    if network.kind == "Conv1d":
+        return [*(nn.Conv1d(units, network.size, "relu") for _ in range(2)), nn.MeanPool()]
+    if network.kind != "attention":
+        return [getattr(nn, network.kind)(units)]
+    return [
+        nn.Dense(units),
+        nn.Residual(nn.MultiHeadAttention(network.heads, causal=network.is_causal)),
+        nn.LayerNorm(),
+        nn.Residual(nn.Dense(2 * units, "relu"), nn.Dense(units)),
+        nn.LayerNorm(),
+        nn.MeanPool(),
+    ]
+
+
+def _model(network: Model, x: np.ndarray) -> Any:
+    if isinstance(network, Series):
+        layers, outputs = _series_body(network), network.classes
+    else:
+        _, *hidden, outputs = network.widths
+        layers = [nn.Dense(units, network.activation) for units in hidden]
     model = nn.Sequential(*layers, nn.Dense(outputs))
     model.build(x, seed=0)
     _fill(model, network.initial_weights())
@@ -34,7 +54,7 @@ def _model(network: Network, x: np.ndarray) -> Any:
 
 
 class Learner:
-    def __init__(self, network: Network, data: list[Any], batch: int, device: str, _: str) -> None:
+    def __init__(self, network: Model, data: list[Any], batch: int, device: str, _: str) -> None:
         self._model, self._data, self._batch = _model(network, data[0]), data, batch
         if device != "cpu":
             self._model.to(device)
@@ -43,7 +63,8 @@ class Learner:
 
     def fit(self, epochs: int, shuffle: bool) -> list[float]:
         options = {"batch_size": self._batch, "shuffle": shuffle, "progress": False}
-        return self._trainer.fit(*self._data, epochs=epochs, **options).loss
+        x, y, lengths = (*self._data, None)[:3]
+        return self._trainer.fit(x, y, lengths=lengths, epochs=epochs, **options).loss
 
     def stepper(self) -> Callable[[], list[float]]:
         cuts = range(self._batch, len(self._data[0]), self._batch)

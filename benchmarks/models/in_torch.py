@@ -12,7 +12,9 @@ import torch
 from torch.nn import functional
 
 from benchmarks.case import Run
-from benchmarks.models.network import DECAYS, EPSILON, RATE, Network, Weights
+from benchmarks.models import series_in_torch
+from benchmarks.models.network import DECAYS, EPSILON, RATE, Model, Network, Weights
+from benchmarks.models.series import Series
 
 __all__ = ["Learner", "predictors", "solver"]
 
@@ -23,7 +25,7 @@ _LOSSES = {
 }
 
 
-def _initial(network: Network, device: str = "cpu") -> list[Any]:
+def _initial(network: Model, device: str = "cpu") -> list[Any]:
     """With each matrix as (outputs, inputs), as in `torch.nn.Linear`."""
     return [torch.tensor(each.T.copy(), device=device) for each in network.initial_weights()]
 
@@ -43,9 +45,10 @@ def _forward(network: Network) -> Callable[[list[Any], Any], Any]:
     return forward
 
 
-def _objective(network: Network) -> Callable[[list[Any], Any, Any], Any]:
-    forward, loss = _forward(network), _LOSSES[network.loss]
-    return lambda weights, x, y: loss(forward(weights, x), y)
+def _objective(network: Model) -> Callable[..., Any]:
+    is_series, loss = isinstance(network, Series), _LOSSES[network.loss]
+    forward = partial(series_in_torch.forward, network) if is_series else _forward(network)
+    return lambda weights, x, y, *lengths: loss(forward(weights, x, *lengths), y)
 
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,7 +77,7 @@ class Learner:
     """The variant may name a "model" or a whole "step" to compile, and a "graph" of each step."""
 
     def __init__(
-        self, network: Network, data: list[Any], batch: int, device: str, variant: str
+        self, network: Model, data: list[Any], batch: int, device: str, variant: str
     ) -> None:
         self._weights, self._batch = _initial(network, device), batch
         self._data = [torch.as_tensor(each, device=device) for each in data]
@@ -86,13 +89,13 @@ class Learner:
         if "graph" in variant:
             self._epoch = self._graph_epoch(_initial(network, device))
 
-    def _fused_step(self, objective: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    def _fused_step(self, objective: Callable[..., Any]) -> Callable[..., Any]:
         weights = [each.requires_grad_() for each in self._weights]
         adam = torch.optim.Adam(weights, RATE, fused=True, capturable=weights[0].is_cuda)
         self._adam = adam
 
-        def step(x: Any, y: Any) -> Any:
-            loss = objective(weights, x, y)
+        def step(*batch: Any) -> Any:
+            loss = objective(weights, *batch)
             loss.backward()
             adam.step()
             for weight in weights:
@@ -101,13 +104,13 @@ class Learner:
 
         return step
 
-    def _compiled_step(self, objective: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    def _compiled_step(self, objective: Callable[..., Any]) -> Callable[..., Any]:
         """Adam is written out, since `backward` and `torch.optim` would each split the graph."""
         weights, count = self._weights, torch.zeros(())
         moments = [(torch.zeros_like(each), torch.zeros_like(each)) for each in weights]
 
-        def step(x: Any, y: Any) -> Any:
-            grads, loss = torch.func.grad_and_value(objective)(weights, x, y)
+        def step(*batch: Any) -> Any:
+            grads, loss = torch.func.grad_and_value(objective)(weights, *batch)
             count.add_(1)
             rate, scale = RATE / (1 - DECAYS[0] ** count), 1 / (1 - DECAYS[1] ** count)
             for weight, (mean, square), grad in zip(weights, moments, grads, strict=True):
@@ -123,7 +126,7 @@ class Learner:
 
     def _eager_epoch(self, order: Any) -> Any:
         batches = self._batches([each.index_select(0, order) for each in self._data])
-        return torch.stack([self._step(x, y) for x, y in batches]).mean()
+        return torch.stack([self._step(*batch) for batch in batches]).mean()
 
     def _graph_epoch(self, start: list[Any]) -> Callable[[Any], Any]:
         """A graph gathers its own batch, so that the host does nothing but replay it."""

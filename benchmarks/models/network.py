@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
-__all__ = ["DECAYS", "EPSILON", "RATE", "Network", "Weights"]
+__all__ = ["DECAYS", "EPSILON", "RATE", "Model", "Network", "Weights"]
 
 # Adam's settings, which are the defaults of every contestant.
 RATE, DECAYS, EPSILON = 1e-3, (0.9, 0.999), 1e-8
@@ -17,8 +17,43 @@ RATE, DECAYS, EPSILON = 1e-3, (0.9, 0.999), 1e-8
 Weights = list[np.ndarray]
 
 
+class Model:
+    """What the networks share. `data` gives the inputs, the targets and any more that a row has.
+
+    Each defines that, `flops`, `initial_weights`, `loss_at` and `loss_and_gradient`.
+    """
+
+    loss: str
+    initial_weights: Callable[[], Weights]
+    loss_and_gradient: Callable[..., tuple[float, Weights]]
+
+    def _loss_and_slope(self, z: np.ndarray, y: np.ndarray) -> tuple[float, np.ndarray]:
+        if self.loss == "mse":
+            return np.mean((z - y) ** 2), 2 * (z - y) / z.size
+        if self.loss == "binary_cross_entropy":
+            softplus = np.logaddexp(0, z)
+            return np.mean(softplus - y * z), (np.exp(z - softplus) - y) / z.size
+        logs = z - np.logaddexp.reduce(z, 1, keepdims=True)
+        is_label = y[:, None] == np.arange(z.shape[1])
+        return -np.mean(logs[is_label]), (np.exp(logs) - is_label) / len(z)
+
+    def trained(self, data: Sequence[np.ndarray], batch: int, epochs: int) -> Weights:
+        """The weights after Adam has run in float64 over unshuffled batches."""
+        weights = [each.astype(np.float64) for each in self.initial_weights()]
+        moments = [np.zeros((2, *each.shape)) for each in weights]
+        for count, start in enumerate(list(range(0, len(data[0]), batch)) * epochs, 1):
+            rows = slice(start, start + batch)
+            _, grads = self.loss_and_gradient(weights, *(each[rows] for each in data))
+            first, second = (1 - decay**count for decay in DECAYS)
+            for weight, (mean, square), grad in zip(weights, moments, grads, strict=True):
+                mean += (1 - DECAYS[0]) * (grad - mean)
+                square += (1 - DECAYS[1]) * (grad * grad - square)
+                weight -= RATE / first * mean / (np.sqrt(square / second) + EPSILON)
+        return weights
+
+
 @dataclass(frozen=True)
-class Network:
+class Network(Model):
     """`widths` starts with that of the input. The last layer has no activation."""
 
     widths: Sequence[int]
@@ -61,16 +96,6 @@ class Network:
             values.append(z)
         return values
 
-    def _loss_and_slope(self, z: np.ndarray, y: np.ndarray) -> tuple[float, np.ndarray]:
-        if self.loss == "mse":
-            return np.mean((z - y) ** 2), 2 * (z - y) / z.size
-        if self.loss == "binary_cross_entropy":
-            softplus = np.logaddexp(0, z)
-            return np.mean(softplus - y * z), (np.exp(z - softplus) - y) / z.size
-        logs = z - np.logaddexp.reduce(z, 1, keepdims=True)
-        is_label = y[:, None] == np.arange(z.shape[1])
-        return -np.mean(logs[is_label]), (np.exp(logs) - is_label) / len(z)
-
     def loss_at(self, weights: Weights, x: np.ndarray, y: np.ndarray) -> float:
         return self._loss_and_slope(self.layers(weights, x)[-1], y)[0]
 
@@ -85,17 +110,3 @@ class Network:
                 grad = np.dot(grad, weights[2 * layer].T)
                 grad *= value > 0 if self.activation == "relu" else 1 - value * value
         return loss, grads
-
-    def trained(self, x: np.ndarray, y: np.ndarray, batch: int, epochs: int) -> Weights:
-        """The weights after Adam has run in float64 over unshuffled batches."""
-        weights = [each.astype(np.float64) for each in self.initial_weights()]
-        moments = [np.zeros((2, *each.shape)) for each in weights]
-        for count, start in enumerate(list(range(0, len(x), batch)) * epochs, 1):
-            rows = slice(start, start + batch)
-            _, grads = self.loss_and_gradient(weights, x[rows], y[rows])
-            first, second = (1 - decay**count for decay in DECAYS)
-            for weight, (mean, square), grad in zip(weights, moments, grads, strict=True):
-                mean += (1 - DECAYS[0]) * (grad - mean)
-                square += (1 - DECAYS[1]) * (grad * grad - square)
-                weight -= RATE / first * mean / (np.sqrt(square / second) + EPSILON)
-        return weights

@@ -11,6 +11,8 @@ from benchmarks.rows import (
     other,
     paths,
     second_order,
+    series,
+    signatures,
     startup,
     training,
     transcendental,
@@ -24,10 +26,12 @@ _GROUPS = (
     fused,
     checked,
     paths,
+    signatures,
     memory,
     training,
     second_order,
     startup,
+    series,
     other,
 )
 

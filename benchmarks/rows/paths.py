@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.case import OURS, Case, Entry, Run, Sizes, uniform
-from benchmarks.entries import jax_entry, torch_tensors
+from benchmarks.entries import jax_entry, pysiglib_entry, torch_tensors
 
 __all__ = ["array_peers", "cases", "path_case", "path_shapes"]
 
@@ -80,18 +80,11 @@ def array_peers(work: str) -> dict[str, Entry]:
 
 
 def _pysiglib(work: str) -> Entry:
-    def entry(x: np.ndarray, *, out: np.ndarray) -> Iterator[Run]:
-        import pysiglib
+    def prepare(pysiglib: Any, jobs: int, x: np.ndarray) -> Callable[[], Any]:
+        function = getattr(pysiglib, work)
+        return lambda: function(x, time_aug=True, lead_lag=True, n_jobs=jobs)
 
-        # It copies an array that does not own its data, and it has no `out=`.
-        function, owner = getattr(pysiglib, work), x.copy()
-        for jobs in (1, -1):
-            yield Run(
-                lambda jobs=jobs: function(owner, time_aug=True, lead_lag=True, n_jobs=jobs),
-                f"n_jobs={jobs}",
-            )
-
-    return entry
+    return pysiglib_entry(prepare)
 
 
 def _ours(work: str) -> Entry:

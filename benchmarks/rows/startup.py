@@ -42,7 +42,7 @@ class _Job:
         return self.network.data(self.rows, np.random.default_rng(0))
 
     def reference(self, x: np.ndarray, y: np.ndarray) -> float:
-        return self.network.loss_at(self.network.trained(x, y, self.batch, _EPOCHS), x, y)
+        return self.network.loss_at(self.network.trained([x, y], self.batch, _EPOCHS), x, y)
 
 
 def _environment(cache: Path) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,9 +12,9 @@ import numpy as np
 
 from benchmarks.case import OURS, Case, Run, Sizes, uniform
 from benchmarks.models import library
-from benchmarks.models.network import Network
+from benchmarks.models.network import Model, Network
 
-__all__ = ["GROUP", "cases", "gpu_cases"]
+__all__ = ["GROUP", "Recipe", "cases", "gpu_cases", "training_case"]
 
 GROUP = "model"
 _CHECKED_EPOCHS = 2
@@ -30,20 +30,20 @@ _VARIANTS = {
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class Recipe:
     """A timed `fit` is `epochs` epochs of `steps` steps."""
 
-    network: Network
+    network: Model
     batch: int
     steps: int
     epochs: int
 
 
-_TINY = _Recipe(Network((16, 32, 32, 4)), batch=32, steps=100, epochs=4)
+_TINY = Recipe(Network((16, 32, 32, 4)), batch=32, steps=100, epochs=4)
 _TINY_MSE = replace(_TINY, network=replace(_TINY.network, loss="mse"))
-_SMALL = _Recipe(Network((64, 128, 128, 10)), batch=64, steps=100, epochs=2)
-_MEDIUM = _Recipe(Network((784, 256, 128, 10)), batch=128, steps=50, epochs=2)
-_LARGE = _Recipe(Network((28, 1024, 1024, 1), "binary_cross_entropy"), 1024, steps=4, epochs=1)
+_SMALL = Recipe(Network((64, 128, 128, 10)), batch=64, steps=100, epochs=2)
+_MEDIUM = Recipe(Network((784, 256, 128, 10)), batch=128, steps=50, epochs=2)
+_LARGE = Recipe(Network((28, 1024, 1024, 1), "binary_cross_entropy"), 1024, steps=4, epochs=1)
 
 
 def _let_blas_rest() -> None:
@@ -55,15 +55,31 @@ def _drawn(network: Network, sizes: Sizes) -> Network:
     return replace(network, widths=sizes.shape(GROUP, *network.widths))
 
 
-def _training(work: str, recipe: _Recipe, sizes: Sizes, device: str = "cpu", **fields: Any) -> Case:
-    """The result that is compared is the loss on all the data after unshuffled epochs."""
-    network, batch = _drawn(recipe.network, sizes), sizes.count("batch", recipe.batch)
+def _training(work: str, recipe: Recipe, sizes: Sizes, device: str = "cpu", **fields: Any) -> Case:
+    recipe = replace(recipe, network=_drawn(recipe.network, sizes))
+    fields |= {"group": GROUP, "tolerance": _TOLERANCE}
+    return training_case(work, recipe, sizes, _VARIANTS[work, device], device, **fields)
+
+
+def training_case(
+    work: str,
+    recipe: Recipe,
+    sizes: Sizes,
+    variants: Mapping[str, Sequence[str]],
+    device: str = "cpu",
+    **fields: Any,
+) -> Case:
+    """The result that is compared is the loss on all the data after unshuffled epochs.
+
+    `variants` has those of each peer's `Learner`. Of the recipe, only the batch is drawn here.
+    """
+    network, batch = recipe.network, sizes.count("batch", recipe.batch)
     is_ragged = sizes.seed is not None and work == "fit"
     rows = batch * recipe.steps - is_ragged * (batch // 3)
 
-    def entry(contestant: str, x: np.ndarray, y: np.ndarray, *, out: Any) -> Iterator[Run]:
-        for variant in _VARIANTS[work, device].get(contestant, [""]):
-            learner = library(contestant).Learner(network, [x, y], batch, device, variant)
+    def entry(contestant: str, *data: np.ndarray, out: Any) -> Iterator[Run]:
+        for variant in variants.get(contestant, [""]):
+            learner = library(contestant).Learner(network, list(data), batch, device, variant)
             if work == "fit":
                 call = partial(learner.fit, recipe.epochs, shuffle=True)
                 learner.fit(_CHECKED_EPOCHS, shuffle=False)
@@ -71,21 +87,21 @@ def _training(work: str, recipe: _Recipe, sizes: Sizes, device: str = "cpu", **f
                 call = learner.stepper()
                 for _ in range(_CHECKED_EPOCHS):
                     call()
-            loss = network.loss_at(learner.weights(), x, y)
+            loss = network.loss_at(learner.weights(), *data)
             _let_blas_rest()
             yield Run(call, variant, np.float32(loss))
 
     return Case(
-        group=GROUP,
         work=work,
         detail=f"{network}, batch {batch}, {network.loss}, a step",
         inputs=partial(network.data, rows),
-        reference=lambda x, y: network.loss_at(network.trained(x, y, batch, _CHECKED_EPOCHS), x, y),
-        entries={name: partial(entry, name) for name in (OURS, *_VARIANTS[work, device])},
+        reference=lambda *data: network.loss_at(
+            network.trained(data, batch, _CHECKED_EPOCHS), *data
+        ),
+        entries={name: partial(entry, name) for name in (OURS, *variants)},
         bytes_moved=0,
         flops=network.flops(rows, trains=True) // recipe.steps,
         steps=recipe.steps * (recipe.epochs if work == "fit" else 1),
-        tolerance=_TOLERANCE,
         **fields,
     )
 
