@@ -13,7 +13,8 @@ from typing import Any
 from tensorkit.core.alignment import align_up
 from tensorkit.core.dtypes import ITEMSIZE, computing_dtype
 from tensorkit.functional.basic import at_least, at_most, mul_add, quotient
-from tensorkit.functional.expression import Expr, convert, select
+from tensorkit.functional.expression import Expr, Scalar, convert, select
+from tensorkit.functional.table import FORMULAS
 from tensorkit.graph.elementwise import copy, elementwise, pieces, store_results
 from tensorkit.graph.fusion import CHEAP
 from tensorkit.graph.recipe import Bound, Evaluator, Instruction, Recipe, loader_at
@@ -35,6 +36,9 @@ _VECTOR = 64
 _ALIASING = 2048
 # In multiplications. A smaller product is over before a second thread could join it.
 _SHARED_FROM = 120_000
+# In instructions.
+_LIGHT = 8
+_SHARES, _SHARED_TERMS, _ALL_TERMS = 4, 1024, 1 << 62
 _GPU_LANES = 256
 # In multiplications. Up to here a product on a GPU is bound by latency, and fusing it gains most.
 LARGEST_FUSED_ON_GPU = 1 << 25
@@ -65,9 +69,8 @@ class _Job:
         count = len(self.sources)
         return replace(self, a=a, b=b, sources=rest[:count], results=rest[count:])
 
-    def depths(self, step: Expr) -> Iterator[tuple[Expr, Expr]]:
+    def depths(self, step: Expr, extent: Expr) -> Iterator[tuple[Expr, Expr]]:
         """A loop over parts of the inner axis, of which there is at least one."""
-        extent = self.a.shape[-1]
         for first in self.k.range(0, at_least(extent, 1), step):
             yield first, at_most(first + step, extent)
 
@@ -117,7 +120,7 @@ def multiply_rows(
         job = whole.of_batch(batch)
         end = at_most((part + 1) * piece, width)
         totals = k.scratch(_MOST_TASK_ROWS, job.dtype).at(-part * piece)
-        for first, last in job.depths(depth):
+        for first, last in job.depths(depth, job.a.shape[-1]):
             for column in k.lanes(part * piece, end):
                 tile = job.new_tile(1, 1)
                 for inner in k.range(first, last):
@@ -160,6 +163,15 @@ def _pack_transposed(
                 panel[inner + i, start + k.lane] = values
 
 
+def _is_light(job: _Job) -> bool:
+    """Whether the work after a product is so little that each sum can have its own copy of it."""
+    steps = (each.strides[-1] for each in (*job.sources, *job.results))
+    cost = sum(map(job.recipe.cost, range(len(job.recipe.instructions))))
+    return cost + len(job.sources) + len(job.results) <= _LIGHT and all(
+        x.op == "constant" for x in steps
+    )
+
+
 def _panel(b: Tensor, number: Expr, span: int) -> Tensor:
     panel, sizes = b.row(number), (as_index(span), as_index(1))
     return replace(panel, shape=(panel.shape[0], sizes[0]), strides=sizes)
@@ -178,43 +190,65 @@ def multiply_panels(
     k: Builder,
     block: tuple[Expr, Expr],
     depth: Expr,
+    terms: Expr,
     *operands: Any,
     recipe: Recipe,
-    vectors: int,
-    is_swapped: bool = False,
-    is_packed: bool = False,
+    tile: tuple[int, int],
+    source: str,
 ) -> None:
-    """A task takes a `block` of the result, one panel of `b` at a time, with rows of `vectors`
-    sums in registers. If it `is_swapped`, `b` comes with its last axes swapped, and
-    if it `is_packed`, as `Panels`."""
+    """A task takes a `block` of the result, one panel of `b` at a time, with a `tile` of rows and
+    vectors in registers. The products of a batch have no more than `terms` between them.
+
+    By its `source`, a panel is packed from "rows", or from "columns", with which `b` comes swapped;
+    or it is read "in place", or is one of "panels".
+    """
     whole = _Job(k, recipe, *operands)
     *batches, height, width = whole.results[0].shape
-    lanes, rows = k.target.lanes(whole.dtype), min(8, (k.target.registers - 4) // vectors)
-    span = lanes * vectors
+    lanes, (rows, vectors) = k.target.lanes(whole.dtype), tile
+    span, is_light = lanes * vectors, _is_light(whole)
     tasks = k.tasks(*batches, pieces(height, block[0]), pieces(width, block[1]), lanes=lanes)
     for *batch, down, across in tasks:
-        job = whole.of_batch(batch)
-        b, extent = job.b.T if is_swapped else job.b, job.a.shape[-1]
+        job, extent = whole.of_batch(batch), whole.a.shape[-1]
+        extent = at_most(extent, terms - batch[0] * extent) if batch else extent
         top, bottom = down * block[0], at_most((down + 1) * block[0], height)
-        # A transposed square at the end of a short part starts before that part.
-        own = k.scratch((lanes + _DEPTH, span), job.dtype).at(lanes)
         totals = k.scratch((_MOST_TASK_ROWS + rows, span), job.dtype)
         for left in k.range(across * block[1], at_most((across + 1) * block[1], width), span):
             count = at_most(width - left, span)
-            for first, last in job.depths(depth):
-                panel = _panel(b, quotient(left, span), span) if is_packed else own.at(-first)
-                if not is_packed:
-                    pack = _pack_transposed if is_swapped else _pack
-                    pack(k, b.at(0, left), panel, (first, last), count)
+            for first, last in job.depths(depth, extent):
+                panel, shift = _panel_from(k, source, job, (first, last), left, span)
                 for row in k.range(top, bottom, rows):
                     # Rows past the end repeat the last one, and are not stored.
                     lines = [job.a.row(at_most(row + i, bottom - 1)) for i in range(rows)]
-                    held = totals.at(select(extent > _DEPTH, row - top, 0))
-                    _hold(k, held, job.sums(lines, panel, (first, last)), first)
-                    with k.when(last == extent):
-                        for column in k.lanes(count):
-                            for i in k.range(at_most(bottom - row, rows)):
-                                job.finish(held[i, column], row + i, left + column)
+                    sums = job.sums(lines, panel, (first, last))
+                    is_done = (extent <= depth) & (count == span) & (row + rows <= bottom)
+                    with k.when(is_done & is_light):
+                        for i, line in enumerate(sums if is_light else ()):
+                            for v, total in enumerate(line):
+                                job.finish(total.value, row + i, left + v * lanes + k.lane)
+                    with k.when(~(is_done & is_light)):
+                        held = totals.at(select(extent > depth, row - top, 0))
+                        _hold(k, held, sums, first)
+                        with k.when(last == extent):
+                            for column in k.lanes(count):
+                                for r in k.range(at_most(bottom - row, rows)):
+                                    job.finish(held[r, shift + column], row + r, left + column)
+
+
+def _panel_from(
+    k: Builder, source: str, job: _Job, depth: tuple[Expr, Expr], left: Expr, span: int
+) -> tuple[Tensor, Scalar]:
+    """The panel for the columns from `left` on, and how many columns it has before those."""
+    b, width = job.b, job.results[0].shape[-1]
+    if source == "panels":
+        return _panel(b, quotient(left, span), span), 0
+    if source == "in place":
+        start = at_most(left, width - span)
+        return replace(b.at(0, start), shape=(b.shape[0], as_index(span))), left - start
+    # A transposed square at the end of a short part starts before that part.
+    panel = k.scratch((k.width + _DEPTH, span), job.dtype).at(k.width - depth[0])
+    b, pack = (b.T, _pack_transposed) if source == "columns" else (b, _pack)
+    pack(k, b.at(0, left), panel, depth, at_most(width - left, span))
+    return panel, 0
 
 
 def _hold(k: Builder, held: Tensor, sums: list[list[Variable]], first: Expr) -> None:
@@ -283,14 +317,34 @@ def _flattened(a: Operand, b: Operand, others: list[Operand]) -> list[Operand]:
     return [a, b, *others]
 
 
+def _plain(out: Operand) -> Bound:
+    return Bound(Recipe((Instruction("product", "", out.dtype),), (0,)), [], [out])
+
+
+def _summed(parts: Sequence[Operand], bound: Bound) -> Launch:
+    """The work that follows a product, which is the sum of `parts`."""
+    first, *others = bound.recipe.instructions
+    head = [Instruction("source", len(bound.sources), first.dtype)]
+    for position in range(1, len(parts)):
+        head.append(Instruction("source", len(bound.sources) + position, first.dtype))
+        head.append(
+            Instruction("map", FORMULAS["add"], first.dtype, (len(head) - 2, len(head) - 1))
+        )
+
+    def moved(slots: Sequence[int]) -> tuple[int, ...]:
+        return tuple(slot + len(head) - 1 for slot in slots)
+
+    instructions = (*head, *(each._replace(inputs=moved(each.inputs)) for each in others))
+    recipe = Recipe(instructions, *map(moved, bound.recipe[1:]))
+    whole = replace(bound, recipe=recipe, sources=[*bound.sources, *parts])
+    return elementwise(whole, parts[0].shape)
+
+
 def _unfused(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
     """The product alone, into a temporary, and then the work that follows it."""
-    first, *others = bound.recipe.instructions
-    plain = Operand.temporary(shape := bound.results[0].shape, first.dtype)
+    plain = Operand.temporary(bound.results[0].shape, bound.recipe.instructions[0].dtype)
     yield from plain_product(a, b, plain)
-    loaded = Instruction("source", len(bound.sources), first.dtype)
-    recipe = bound.recipe._replace(instructions=(loaded, *others))
-    yield elementwise(replace(bound, recipe=recipe, sources=[*bound.sources, plain]), shape)
+    yield _summed([plain], bound)
 
 
 def _is_better_apart(bound: Bound, lanes: int) -> bool:
@@ -325,42 +379,68 @@ def packed(b: Operand, dtype: str) -> tuple[Launch, Panels]:
     return pack_panels(source, panels, span=span, is_swapped=is_swapped), panels
 
 
+def _rows(vectors: int) -> int:
+    return min(8, (running_target().registers - 4) // vectors)
+
+
 def _with_panels(a: Operand, b: Panels, bound: Bound) -> Launch:
     vectors = b.shape[-1] // running_target().lanes(b.dtype)
     block, depth = (_MOST_TASK_ROWS, b.shape[0] * b.shape[-1]), _depth(a.shape[-1])
-    rest = bound.sources, bound.results, bound.numbers
-    return multiply_panels(
-        block, depth, a, b, *rest, recipe=bound.recipe, vectors=vectors, is_packed=True
-    )
+    operands = a, b, bound.sources, bound.results, bound.numbers
+    form = {"recipe": bound.recipe, "tile": (_rows(vectors), vectors), "source": "panels"}
+    return multiply_panels(block, depth, _ALL_TERMS, *operands, **form)
 
 
-def _on_cpu(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
+def _in_shares(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
+    """For a small result with many terms, as a weight's gradient over all steps of a batch has.
+    Threads share the terms, and so mostly read what they wrote themselves."""
+    first = bound.recipe.instructions[0]
+    extent = a.shape[-1]
+    share, shape = -(-extent // _SHARES), bound.results[0].shape
+    a = a.with_layout((_SHARES, shape[1], share), (share * a.strides[2], *a.strides[1:]))
+    b = b.with_layout((_SHARES, share, shape[2]), (share * b.strides[1], *b.strides[1:]))
+    parts = Operand.temporary((_SHARES, *shape[1:]), first.dtype)
+    yield from _on_cpu(a, b, _plain(parts), extent)
+    yield _summed([parts[i : i + 1] for i in range(_SHARES)], bound)
+
+
+def _on_cpu(a: Operand, b: Operand, bound: Bound, terms: int = _ALL_TERMS) -> Iterator[Launch]:
     recipe, rest = bound.recipe, (bound.sources, bound.results, bound.numbers)
     *batch, height, width = bound.results[0].shape
-    extent, lanes = a.shape[-1], running_target().lanes(recipe.instructions[0].dtype)
+    dtype = recipe.instructions[0].dtype
+    extent, lanes = a.shape[-1], running_target().lanes(dtype)
+    vectors, is_alone = _vectors(width, lanes), math.prod(batch) == 1
+    span, rows, depth = lanes * vectors, _rows(vectors), _depth(extent)
+    panels = -(-width // span)
+    is_deep = is_alone and extent >= _SHARED_TERMS and 2 < height <= _MOST_TASK_ROWS
+    if is_deep and panels < _SHARES and dtype == computing_dtype(dtype):
+        yield from _in_shares(a, b, bound)
+        return
     if _is_better_apart(bound, lanes):
         yield from _unfused(a, b, bound)
         return
-    depth = _depth(extent)
     if height <= 2 and b.strides[-1] == 1:
         unroll = 1 if width <= lanes else 4 if width <= 4 * lanes else 8
         yield multiply_rows(_MOST_TASK_ROWS, depth, a, b, *rest, recipe=recipe, unroll=unroll)
         return
-    vectors = _vectors(width, lanes)
-    span = lanes * vectors
-    if _thrashes(a) and width > 2 * span:
+    if _thrashes(a) and width > 2 * span and terms == _ALL_TERMS:
         yield copy(a, even := new_factor(a.shape, a.dtype))
         a = even
     # Threads that share out the columns each pack only their own. But that is uneven for an odd
     # number of panels, and has them write to the same cache lines unless each row starts one.
-    panels = -(-width // span)
-    is_uneven = math.prod(batch) == 1 and (panels % 2 or width % lanes)
+    is_uneven = is_alone and (panels % 2 or width % lanes)
     halves = bool(is_uneven) and height * extent * panels * span > _SHARED_FROM
     down = max(-(-height // _MOST_TASK_ROWS), 1 + halves)
+    source = "columns" if _is_swapped(b) else "rows"
+    # Packing does not pay for one tile, which may then be taller. A transposed `a` is mostly a
+    # layer's input, whose height here is its width, and so the same for every batch.
+    tallest = min(12, (running_target().registers - 4) // vectors)
+    if a.strides[-2] == b.strides[-1] == 1 and height <= tallest and width >= span:
+        source, rows, down = "in place", min(align_up(height, 4), tallest), 1
     block = min(align_up(-(-height // down), 8), _MOST_TASK_ROWS), span * (1 + panels // 16)
-    b = b.swapped() if (is_swapped := _is_swapped(b)) else b
+    b = b.swapped() if source == "columns" else b
     yield multiply_panels(
-        block, depth, a, b, *rest, recipe=recipe, vectors=vectors, is_swapped=is_swapped
+        block, depth, terms, a, b, *rest, recipe=recipe, tile=(rows, vectors), source=source
     )
 
 
@@ -411,4 +491,4 @@ def product(bound: Bound, a: Operand, b: Operand) -> Iterator[Launch]:
 
 def plain_product(a: Operand, b: Operand, out: Operand) -> Iterator[Launch]:
     """The launches that set `out` to `a @ b`, which it does not overlap."""
-    return product(Bound(Recipe((Instruction("product", "", out.dtype),), (0,)), [], [out]), a, b)
+    return product(_plain(out), a, b)

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tensorkit.core.alignment import align_up
-from tensorkit.core.backend import Backend
 from tensorkit.core.spec import TensorSpec
 from tensorkit.graph.axes import keeps_apart
 from tensorkit.graph.elementwise import copy
@@ -28,6 +27,8 @@ __all__ = ["Step"]
 
 # A product's tile has this many rows, and more than four tiles would leave the nearest cache.
 _FEWEST_ROWS, _MOST_ROWS = 8, 32
+# How many blocks to aim at. A plan outlives a change in the number of threads.
+_BLOCKS = 8
 _ELEMENTS_PER_NANOSECOND = 16
 
 
@@ -119,7 +120,7 @@ class _Body:
         self._inner = _inner(self._keys, self.roots)
         self._batch = self._rows = self._independent_rows()
         if scheduled_device() == "cpu":
-            share = align_up(-(-self._batch // Backend().threads_number), _FEWEST_ROWS)
+            share = align_up(-(-self._batch // _BLOCKS), _FEWEST_ROWS)
             self._rows = min(self._batch, share, _MOST_ROWS)
         self._is_split = self._rows < self._batch
 

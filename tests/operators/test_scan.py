@@ -138,7 +138,7 @@ def test_cells(name, threads):
 def test_only_rows_that_stay_apart_are_split_into_blocks(name, threads):
     threads(2)
     text = tk.compile(recurrence(OURS, name)).explain(*inputs_for(19, 3))
-    assert f"loop of 3 steps, in {'2 blocks' if name in ROWS_APART else '1 block'}\n" in text
+    assert f"loop of 3 steps, in {'3 blocks' if name in ROWS_APART else '1 block'}\n" in text
 
 
 @cpu_only
