@@ -11,11 +11,11 @@ from tensorkit.functional.table import FORMULAS
 from tensorkit.graph import primitives
 from tensorkit.graph.gradient import gradients, zeros_like
 from tensorkit.graph.node import SUM, Call, Map, Node, Positions, Product, Reduce, View
-from tensorkit.graph.stepping import Step
-from tensorkit.graph.trace import Value
+from tensorkit.graph.stepping import Step, leading_swapped
+from tensorkit.graph.trace import Value, windowed
 from tensorkit.graph.vectorize import stacked_view
 
-__all__ = ["Recurrence"]
+__all__ = ["Recurrence", "swap_leading"]
 
 _ADD = FORMULAS["add"]
 
@@ -44,8 +44,8 @@ class Recurrence:
         # A position is not in memory, where a loop could move over it.
         inputs = [primitives.copied(x) if _is_position(x.node) else x for x in inputs]
         specs = [TensorSpec(x.shape, x.dtype) for x in step.state]
-        specs += [TensorSpec((count + 1, *x.shape), x.dtype) for x in step.state]
-        specs += [TensorSpec((count, *x.shape), x.dtype) for x in step.stackable]
+        specs += [_stacked(x, count + 1) for x in step.state]
+        specs += [_stacked(x, count) for x in step.stackable]
         schedule = step.schedule(count, is_reversed)
         results = primitives.call("scan", inputs, specs, schedule, self._backward, is_lazy=True)
         self.finals, histories, stacks = self._by_role(results)
@@ -58,7 +58,8 @@ class Recurrence:
     def _by_role(self, results: Sequence[Any]) -> tuple[Sequence[Any], ...]:
         """The last state, the state before and after all steps, and the stacks of the rest."""
         size = len(self._step.state)
-        return results[:size], results[size : 2 * size], results[2 * size :]
+        stacks = [None if x is None else swap_leading(x) for x in results[size:]]
+        return results[:size], stacks[:size], stacks[size:]
 
     def _around(self, history: Value, is_after: bool) -> Value:
         part: Value = history[1:] if is_after != self._is_reversed else history[:-1]
@@ -77,11 +78,12 @@ class Recurrence:
         if node in self._step.inner:
             if isinstance(node, Product) and len(node.shape) == 2:
                 a, b = map(self.stack, node.inputs)
-                a, b = primitives.swapped(a).as_flat_matrix(), b.as_flat_matrix()
+                a, b = (swap_leading(x).as_flat_matrix() for x in (primitives.swapped(a), b))
                 return primitives.multiply(primitives.swapped(a), b, node.dtype)
             if isinstance(node, Reduce) and node.reducer is SUM:
-                axes = 0, *(axis + 1 for axis in node.axes)
-                summed = primitives.fold(SUM, self.stack(node.inputs[0]), axes, node.dtype, False)
+                axes = 1, *(axis + (axis > 0) for axis in node.axes)
+                stack = swap_leading(self.stack(node.inputs[0]))
+                summed = primitives.fold(SUM, stack, axes, node.dtype, keepdims=False)
                 return summed.reshape(node.shape)  # type: ignore[no-any-return]
             if isinstance(node, Map) and node.formula is _ADD:
                 return primitives.apply(_ADD, *map(self.total, node.inputs))
@@ -121,6 +123,16 @@ class Recurrence:
             shares[i] = final if history is None else final + history[-self._is_reversed]
         shares += [back.stack(slopes[x]) if x in slopes else None for x in step.entries]
         return shares + [back.total(slopes[x]) if x in slopes else None for x in step.fixed]
+
+
+def swap_leading(x: Value) -> Value:
+    """`x` with its first two axes swapped."""
+    return windowed(x, leading_swapped)
+
+
+def _stacked(node: Node, count: int) -> TensorSpec:
+    """The steps of a row lie together, and so apart from the rows that other threads write."""
+    return TensorSpec((*node.shape[:1], count, *node.shape[1:]), node.dtype)
 
 
 def _like(node: Node) -> Node:

@@ -23,13 +23,17 @@ from tensorkit.kernels.loop import Loop, Window, add_window
 from tensorkit.kernels.operand import Operand
 from tensorkit.kernels.target import scheduled_device
 
-__all__ = ["Step"]
+__all__ = ["Step", "leading_swapped"]
 
 # A product's tile has this many rows, and more than four tiles would leave the nearest cache.
 _FEWEST_ROWS, _MOST_ROWS = 8, 32
 # How many blocks to aim at. A plan outlives a change in the number of threads.
 _BLOCKS = 8
 _ELEMENTS_PER_NANOSECOND = 16
+
+
+def leading_swapped(x: Operand) -> Operand:
+    return x.permute([1, 0, *range(2, x.ndim)]) if x.ndim > 1 else x
 
 
 def _inner(keys: Iterable[Node], roots: Iterable[Node]) -> dict[Node, None]:
@@ -80,10 +84,14 @@ class Step:
             initial, entries, fixed, finals, histories, stacks = (
                 dict(zip(role, given, strict=False)) for role in roles
             )
-            wanted = {node: stack for node, stack in stacks.items() if stack}
+            wanted = {node: leading_swapped(x) for node, x in stacks.items() if x}
             body = _Body(self, [*self.news, *wanted], fixed, is_reversed)
             states = {
-                x: body.ordered(histories[x] or Operand.temporary((2, *x.shape), x.dtype))
+                x: body.ordered(
+                    leading_swapped(
+                        histories[x] or Operand.temporary((x.shape[0], 2, *x.shape[1:]), x.dtype)
+                    )
+                )
                 for x in self.state
             }
             yield from (copy(initial[x], states[x][0]) for x in self.state if states[x].size)

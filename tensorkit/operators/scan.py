@@ -9,8 +9,8 @@ from tensorkit.core.nesting import flatten, unflatten
 from tensorkit.graph.compiled import Compiled
 from tensorkit.graph.node import ancestors
 from tensorkit.graph.primitives import placeholder, refuse_where
-from tensorkit.graph.recurrence import Recurrence
-from tensorkit.graph.trace import Trace, Value, current_trace, windowed
+from tensorkit.graph.recurrence import Recurrence, swap_leading
+from tensorkit.graph.trace import Trace, Value, current_trace
 from tensorkit.operators.lengths import held, lengths_for, masked, real_steps
 from tensorkit.operators.ops import Ops
 from tensorkit.operators.ragged import as_lengths
@@ -22,11 +22,6 @@ def _trace() -> Trace:
     trace = current_trace.get()
     assert trace is not None
     return trace
-
-
-def _time_first(x: Value) -> Value:
-    """Swaps the first two axes, and so also undoes itself."""
-    return windowed(x, lambda operand: operand.permute([1, 0, *range(2, operand.ndim)]))
 
 
 class _StandIns(NamedTuple):
@@ -85,9 +80,9 @@ def _looped(
             f"scan: each output of the cell needs a row for each of the {batch} series, but they "
             f"have the shapes {[x.node.shape for x in outputs]}"
         )
-    sequences = {x.node: _time_first(whole) for x, whole in zip(entries, series, strict=True)}
+    sequences = {x.node: swap_leading(whole) for x, whole in zip(entries, series, strict=True)}
     for flag in is_real:
-        sequences[flag.node] = _time_first(real_steps(lengths, steps=steps, rank=2))
+        sequences[flag.node] = swap_leading(real_steps(lengths, steps=steps, rank=2))
         after = [_chosen(flag, new, old) for new, old in zip(after, before, strict=False)]
     after += shown * (len(before) > len(after))
     # What the cell checks is checked after the loop, for all steps at once.
@@ -101,7 +96,7 @@ def _looped(
     for check, (condition, witness) in zip(checks, checked, strict=True):
         error: Any = lambda index, value, own=check.error: own(index[1:], value)  # noqa: E731
         refuse_where(loop.stack(condition), loop.stack(witness), error)
-    return list(loop.finals[: len(shown)]), [_time_first(loop.stack(x.node)) for x in outputs]
+    return list(loop.finals[: len(shown)]), [swap_leading(loop.stack(x.node)) for x in outputs]
 
 
 def recur(

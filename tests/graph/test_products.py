@@ -82,3 +82,18 @@ def test_factors_whose_rows_would_share_cache_sets(threads):
 def test_a_very_long_inner_axis_whose_last_part_is_short():
     a, b = whole((3, 511 * 600 + 2), (17, 511 * 600 + 2))
     assert np.array_equal(tk.matmul(a, b.T), a.astype(float) @ b.T)
+
+
+@pytest.mark.parametrize(("height", "width"), [(3, 37), (12, 64), (7, 100), (60, 33), (130, 5)])
+@pytest.mark.parametrize("terms", [19, 700, 1027, 2600])
+def test_a_transposed_factor_with_few_rows_or_many_terms(height, width, terms):
+    random = np.random.default_rng(terms)
+    x, grad, before = (
+        random.integers(-3, 4, shape).astype(np.float32)
+        for shape in ((terms, height), (terms, width), (height, width))
+    )
+    expected = before + x.T @ grad
+    assert np.array_equal(accumulate(before, x, grad, out=before), expected)
+
+
+accumulate = tk.compile(lambda total, x, grad: total + x.T @ grad)

@@ -81,6 +81,7 @@ def test_each_cpu_target_gets_its_own_vectors_and_needs_only_libm(launches, name
     [
         ("avx512", "vfmadd", 8, 2),
         ("avx512", "vfmadd", 8, 3),
+        ("avx512", "vfmadd", 12, 2),
         ("avx2", "vfmadd", 6, 2),
         ("avx2", "vfmadd", 4, 3),
         ("arm64", "fmla", 8, 3),
@@ -88,7 +89,7 @@ def test_each_cpu_target_gets_its_own_vectors_and_needs_only_libm(launches, name
 )
 @pytest.mark.parametrize("launches", ["product"], indirect=True)
 def test_the_product_keeps_its_tile_in_registers(launches, name, instruction, rows, vectors):
-    launches[0].constants["vectors"] = vectors
+    launches[0].constants["tile"] = rows, vectors
     blocks = re.split(r"^\.?LBB\w+:", assembly(launches, name), flags=re.MULTILINE)
     (loop,) = [block.partition("\tj")[0] for block in blocks if instruction in block]
     assert loop.count(instruction) == rows * vectors
