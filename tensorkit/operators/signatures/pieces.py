@@ -6,6 +6,8 @@ over the prefixes of that length: each lane then has the words that begin with i
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -55,30 +57,34 @@ class _Task:
         points = quotient(self.path.shape[1], self.form.dimension)
         self._most = points - 1 + self.form.basepoint
 
-    def take(self, pieces: Iterator[tuple[Expr, Expr, Expr, Expr]]) -> None:
-        """Notes each row's path and window. One that is not live has no segments."""
-        longest = self.k.variable(0)
-        for row, path, window, is_live in pieces:
+    def take(
+        self, number: Expr, first: Scalar, period: Scalar, each: Scalar, windows: Scalar
+    ) -> None:
+        """Notes the pieces of task `number`. Of every path, the tasks have `each` windows that are
+        `period` apart from the `first` on. One that does not exist gets the window -1."""
+        longest, pieces = self.k.variable(0), self.path.shape[0] * each
+        for row in (as_index(0),) if self.fixed else self.k.range(self.k.width):
+            piece = number * self.block.count + row
+            path = quotient(at_most(piece, pieces - 1), each)
+            window = first + (piece - path * each) * period
+            window = select((piece < pieces) & (window < windows), window, -1)
             total = as_index(self.lengths[path]) - 1 + self.form.basepoint
             total = at_least(at_most(total, self._most), 0)
-            first, stop = (((window + i) * total) >> self.halvings for i in (0, 1))
+            start, stop = (((window + i) * total) >> self.halvings for i in (0, 1))
             count = select(window * self.stride + self.size <= total, self.size, 0)
-            count = select(is_live, select(self.size, count, stop - first), 0)
-            first = select(self.size, window * self.stride, first)
-            for column, value in enumerate((path, window, first, count, at_least(total, 1))):
+            count = select(window < 0, 0, select(self.size, count, stop - start))
+            start = select(self.size, window * self.stride, start)
+            for column, value in enumerate((path, window, start, count, at_least(total, 1))):
                 self.block.pieces[row, column] = value
             longest.value = at_least(longest.value, count)
         self._longest = longest.value
-
-    def rows(self) -> Iterator[Expr]:
-        return iter([as_index(0)]) if self.fixed else self.k.range(self.k.width)
 
     def new_tree(self, group: Scalar) -> Tree:
         """For the prefixes of this `group`. Lanes past the last prefix repeat it."""
         self._first_prefix, channels = as_index(group) * self.k.width, self.form.channels
         self._prefix = at_most(self._first_prefix + self.k.lane, self.prefixes - 1)
         above = [quotient(self._prefix, channels**i) for i in range(self.fixed, -1, -1)]
-        letters = [self.k.variable(y - x * channels).value for x, y in zip(above, above[1:])]  # noqa: B905, RUF007
+        letters = [self.k.variable(y - x * channels).value for x, y in itertools.pairwise(above)]
         (tree := Tree(self.k, self.block, self.form.degree, letters)).clear()
         return tree
 
@@ -130,34 +136,31 @@ class _Task:
     def runs(self, signatures: Tensor, segment: Expr | None) -> Iterator[tuple[Expr, Expr, Any]]:
         """Cuts the slots of a tree into runs that fit the transposer. Gives the first slot of each,
         its length, and a loop over the lanes: their places for it, and whether they own those."""
-        k, form, block = self.k, self.form, self.block
+        k, form, capacity = self.k, self.form, self.block.transposer.capacity
         slot, start, width = k.variable(0), k.variable(0), k.variable(form.channels)
         for _ in k.range(form.degree if self.fixed else 1):
             size = at_least(quotient(width.value, self.prefixes), 1)
             size = size if self.fixed else as_index(word_count(form.channels, form.degree))
             sharers = at_least(quotient(self.prefixes, width.value), 1)
 
-            def places(
-                first: Expr, size: Expr = size, sharers: Expr = sharers
-            ) -> Iterator[tuple[Expr, Tensor, Expr]]:
-                for lane in k.range(k.width):
-                    row, prefix = (0, self._first_prefix + lane) if self.fixed else (lane, 0)
-                    path, window, _, count = (block.pieces[row, i] for i in range(4))
-                    number, is_own = quotient(prefix, sharers) if self.fixed else 0, window >= 0
-                    if segment is not None:
-                        window, is_own = segment + 1 - form.basepoint, segment < count
-                    is_own &= (number * sharers == prefix) & (prefix < self.prefixes)
-                    place = signatures.row(path, window).at(start.value + number * size + first)
-                    yield lane, place, is_own
-
-            for first in k.range(0, size, block.transposer.capacity):
-                yield (
-                    slot.value + first,
-                    at_most(size - first, block.transposer.capacity),
-                    places(first),
-                )
+            for first in k.range(0, size, capacity):
+                places = self._places(signatures, segment, start.value + first, size, sharers)
+                yield slot.value + first, at_most(size - first, capacity), places
             slot.value, start.value = slot.value + size, start.value + width.value
             width.value *= form.channels
+
+    def _places(
+        self, signatures: Tensor, segment: Expr | None, start: Expr, size: Expr, sharers: Expr
+    ) -> Iterator[tuple[Expr, Tensor, Expr]]:
+        """Of the `sharers` whose prefixes begin with one short word, the first owns that."""
+        for lane in self.k.range(self.k.width):
+            row, prefix = (0, self._first_prefix + lane) if self.fixed else (lane, 0)
+            path, window, _, count = (self.block.pieces[row, i] for i in range(4))
+            number, is_own = quotient(prefix, sharers) if self.fixed else 0, window >= 0
+            if segment is not None:
+                window, is_own = segment + 1 - self.form.basepoint, segment < count
+            is_own &= (number * sharers == prefix) & (prefix < self.prefixes)
+            yield lane, signatures.row(path, window).at(start + number * size), is_own
 
     def write(self, tree: Tree, out: Tensor, segment: Expr | None) -> None:
         transposer = self.block.transposer
@@ -177,14 +180,14 @@ class _Task:
                     transposer.rows[lane, i] = place[i]
                 for i in k.lanes(count * is_own, pieces(count, k.width) * k.width):
                     transposer.rows[lane, i] = 0
-
-            def add(i: Expr, values: Expr, slopes: Tensor = tree.slopes.at(slot)) -> None:  # noqa: B008
-                slopes[i] = slopes[i] + values
-
-            transposer.to_lanes(count, add)
+            transposer.to_lanes(count, functools.partial(_add_to, tree.slopes.at(slot)))
 
 
-def _groups(k: Builder, form: Form, fixed: int, lanes: int, count: Expr) -> tuple[Expr, int]:
+def _add_to(sums: Tensor, i: Expr, values: Expr) -> None:
+    sums[i] = sums[i] + values
+
+
+def _groups(form: Form, fixed: int, lanes: int, count: Expr) -> tuple[Expr, int]:
     """How many tasks `count` pieces need, and how many groups of prefixes there are."""
     return count if fixed else pieces(count, lanes), math.ceil(form.channels**fixed / lanes)
 
@@ -194,17 +197,9 @@ def sign_pieces(k: Builder, out: Tensor, *arguments: Any, form: Form, fixed: int
     """`out` has a signature for each path and window or, if the form `is_running`, each point."""
     dtype = computing_dtype(out.dtype)
     lanes, windows = lanes_for(k.target, form, dtype), 1 if form.is_running else out.shape[1]
-    total = out.shape[0] * windows
-    for number, group in k.tasks(*_groups(k, form, fixed, lanes, total), lanes=lanes):
+    for number, group in k.tasks(*_groups(form, fixed, lanes, out.shape[0] * windows), lanes=lanes):
         task = _Task(k, form, fixed, dtype, *arguments)
-
-        def chosen(task: _Task = task, number: Expr = number) -> Any:
-            for row in task.rows():
-                piece = number * task.block.count + row
-                path = quotient(at_most(piece, total - 1), windows)
-                yield row, path, select(piece < total, piece - path * windows, -1), piece < total
-
-        task.take(chosen())
+        task.take(number, 0, 1, windows, windows)
         tree = task.new_tree(group)
         for first, count in task.blocks():
             for start, stop, segment in task.spans(count):
@@ -233,21 +228,12 @@ def slopes_of_pieces(
     lanes, (start, run, period) = lanes_for(k.target, form, out.dtype), turn
     windows = as_index(1) if form.is_running else derivs.shape[1]
     runs = pieces(windows - start, period)
-    tasks, groups = _groups(k, form, fixed, lanes, total := out.shape[0] * runs)
+    tasks, groups = _groups(form, fixed, lanes, out.shape[0] * runs)
     for (number,) in k.tasks(tasks, lanes=lanes):
         task = _Task(k, form, fixed, out.dtype, *arguments)
         task.block.add_slopes()
         for place in k.range(run):
-
-            def chosen(task: _Task = task, number: Expr = number, place: Expr = place) -> Any:
-                for row in task.rows():
-                    piece = number * task.block.count + row
-                    path = quotient(at_most(piece, total - 1), runs)
-                    window = start + (piece - path * runs) * period + place
-                    is_live = (piece < total) & (window < windows)
-                    yield row, path, select(is_live, window, -1), is_live
-
-            task.take(chosen())
+            task.take(number, start + place, period, runs, windows)
             for group in k.range(groups):
                 _retrace(task, task.new_tree(group), derivs, out)
                 k.poll()

@@ -60,7 +60,9 @@ class Tree:
     def __init__(self, k: Builder, block: Block, degree: int, prefix: Sequence[Expr]) -> None:
         self._k, self._block, self._degree, self._prefix = k, block, degree, prefix
         self.size = len(prefix) + word_count(block.channels, degree - len(prefix))
-        self.entries = per_lane(k, self.size, block.dtype)
+        # Squares of lanes are moved from the start of each level on, and may pass the last slot.
+        self._room = self.size + k.width * (not k.target.is_gpu)
+        self.entries = per_lane(k, self._room, block.dtype)
         self.slopes = self.entries
         self._series: dict[tuple[str, int], Tensor] = {}
         self._span: tuple[Scalar, Scalar] = 0, 0
@@ -70,8 +72,8 @@ class Tree:
             self.entries[slot] = 0
 
     def add_slopes(self) -> None:
-        self.slopes = per_lane(self._k, self.size, self._block.dtype)
-        for slot in self._k.range(self.size):
+        self.slopes = per_lane(self._k, self._room, self._block.dtype)
+        for slot in self._k.range(self._room):
             self.slopes[slot] = 0
 
     def first_slot(self, length: int) -> int:
