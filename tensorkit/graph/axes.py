@@ -6,7 +6,26 @@ import math
 
 from tensorkit.graph.node import Join, Map, Node, Product, Reduce, Result, View
 
-__all__ = ["keeps_apart"]
+__all__ = ["keeps_apart", "sees_first_step"]
+
+
+def _stays_within(view: View, count: int, size: int) -> bool:
+    """Whether each index of the first `count` axes sees only its first `size` elements."""
+    whole, seen = view.example()
+    axes = list(zip(seen.shape, seen.strides, strict=True))
+    reach = [(extent - 1) * stride for extent, stride in axes[count:]]
+    first, last = (seen.offset + sum(end(x, 0) for x in reach) for end in (min, max))
+    pairs = zip(axes[:count], whole.strides, strict=False)
+    is_even = all(extent == 1 or stride == own for (extent, stride), own in pairs)
+    return is_even and 0 <= first <= last < size
+
+
+def sees_first_step(node: Node) -> bool:
+    """Whether it is a view of no more than the first step of each sample."""
+    shape = node.inputs[0].shape
+    if not isinstance(node, View) or node.shape[:1] != shape[:1]:
+        return False
+    return _stays_within(node, 1, math.prod(shape[2:]))
 
 
 def keeps_apart(node: Node, index: int, count: int) -> bool:
@@ -22,13 +41,7 @@ def keeps_apart(node: Node, index: int, count: int) -> bool:
     if isinstance(node, Reduce):
         return min(node.axes) >= count
     if isinstance(node, View):
-        whole, seen = node.example()
-        axes = list(zip(seen.shape, seen.strides, strict=True))
-        reach = [(extent - 1) * stride for extent, stride in axes[count:]]
-        first, last = (seen.offset + sum(end(x, 0) for x in reach) for end in (min, max))
-        pairs = zip(axes[:count], whole.strides, strict=False)
-        is_even = all(extent == 1 or stride == own for (extent, stride), own in pairs)
-        return is_even and 0 <= first <= last < math.prod(whole.shape[count:])
+        return _stays_within(node, count, math.prod(source.shape[count:]))
     if len(source.shape) != len(node.shape):
         return False
     return isinstance(node, Map) or (isinstance(node, Product) and count + index < len(node.shape))

@@ -69,4 +69,4 @@ class MultiHeadAttention(Layer):
             seen = 0 * lengths + parts[1].shape[1]
         mixed = attention(*parts, causal=self.causal, lengths=lengths, key_lengths=seen, mask=mask)
         y = mixed.reshape(*x.shape[:2], units) @ self.output_weight + self.output_bias
-        return y if lengths is None else self.with_lengths(held(y, lengths), lengths)
+        return self.with_lengths(y if lengths is None else held(y, lengths), lengths)

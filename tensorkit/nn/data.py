@@ -19,7 +19,7 @@ from tensorkit.graph.kinds import as_argument
 from tensorkit.graph.layout import regularize
 from tensorkit.graph.primitives import convert, refuse_where
 from tensorkit.graph.trace import Value
-from tensorkit.operators.ragged import padded, series_of
+from tensorkit.operators.ragged import is_listed, padded, series_of
 
 __all__ = [
     "Samples",
@@ -80,7 +80,7 @@ def as_data(operation: str, name: str, given: Any) -> Array:
 
 def column_names(x: Any) -> list[str] | None:
     """Those of a data frame, or of the first of a list, if they are all different strings."""
-    names = list(getattr(x[0] if type(x) in (list, tuple) and x else x, "columns", ()))
+    names = list(getattr(next(iter(x), x) if is_listed(x) else x, "columns", ()))
     is_named = names and len({name for name in names if isinstance(name, str)}) == len(names)
     return list(map(str, names)) if is_named else None
 
@@ -156,7 +156,13 @@ def as_samples(
 ) -> Samples:
     """All with the same number of rows, which is not zero."""
     x, lengths = as_series(operation, x, lengths, names)
+    has_list = is_listed(y)
     y, target_lengths = as_series(operation, y, None, name="y")
+    if lengths is not None and lengths.size and has_list:
+        # Listed targets end with the longest series, so the inputs must too.
+        longest = moved(lengths, "cpu", operation).max()
+        if 1 <= longest < x.shape[1] and (target_lengths is not None or y.shape[1:2] == (longest,)):
+            x = x[:, : int(longest)]
     if not (count := x.shape[0]) or count != y.shape[0]:
         raise ValueError(
             f"{operation}: x has shape {x.shape} and y has {y.shape}; they need the same number "

@@ -24,6 +24,7 @@ from tensorkit.nn.parameter import Parameter, Store
 from tensorkit.nn.passes import Pass, current_pass
 from tensorkit.nn.prediction import Predictor
 from tensorkit.nn.summary import summarize
+from tensorkit.operators.lengths import lengths_for
 from tensorkit.operators.scalar import cast
 
 __all__ = ["Layer"]
@@ -86,7 +87,11 @@ class Layer(Component):
         raise NotImplementedError(f"{type(self).__name__}: a layer must define forward")
 
     def accepts(self, shape: tuple[int, ...], built_for: tuple[int, ...]) -> bool:
-        """Whether an input suits the parameters: by default, if it has as many channels."""
+        """Whether an input suits the parameters: by default, if it has as many channels. A row of
+        integers that the layer takes as they come is a series of tokens, and has none."""
+        has_tokens = self._input and self.keeps_dtype and self._input.dtype.kind in "iu"
+        if has_tokens and len(shape) == len(built_for) == 2:
+            return True
         return not self._parameters or shape[1:][-1:] == built_for[1:][-1:]
 
     def parameter(self, shape: ShapeLike, initial: Any = "glorot") -> Any:
@@ -114,11 +119,8 @@ class Layer(Component):
 
     def with_lengths(self, y: Any, lengths: Any) -> Any:
         """`y`, as series with these lengths. Work on each step keeps the lengths without this."""
-        if lengths is not None and (y.ndim < 2 or tuple(lengths.shape) != tuple(y.shape[:1])):
-            raise ValueError(
-                f"{type(self).__name__}: lengths of shape {tuple(lengths.shape)} do not suit "
-                f"series of shape {tuple(y.shape)}"
-            )
+        if lengths is not None:
+            lengths = lengths_for(lengths, y, operation=f"{type(self).__name__}.with_lengths")
         run = current_pass.get()
         return run.padding.declare(y, lengths) if run else y
 
@@ -174,6 +176,8 @@ class Layer(Component):
             if current_trace.get() is None:
                 return self.predict(x, *others, **options)
             return self.apply({}, x, *others, **options)
+        if "lengths" in options and self._is_built_in():
+            x = self.with_lengths(x, options.pop("lengths"))
         x = run.inputs[self] = x if self.keeps_dtype else cast(x, run.dtype)
         if self._input is None and run.is_building:
             self._set_up(run, TensorSpec((1, *x.shape[1:]), x.dtype))
@@ -299,6 +303,8 @@ class Layer(Component):
         tensors = self._tensors()
         if current_trace.get() is None:
             raise ValueError("apply: belongs inside tk.compile or tk.grad; elsewhere use predict")
+        if isinstance(x, list | tuple):
+            raise ValueError("apply: takes one array, not a list; pad series, and pass lengths")
         for name, value in parameters.items():
             if name not in tensors or tuple(value.shape) != tensors[name].spec.shape:
                 raise ValueError(f"apply: the model has no {name!r} of shape {tuple(value.shape)}")

@@ -14,7 +14,7 @@ from tensorkit.graph.primitives import convert, refuse_where
 from tensorkit.graph.trace import Value
 from tensorkit.nn.component import real
 from tensorkit.nn.layer import Layer
-from tensorkit.nn.passes import current_pass
+from tensorkit.nn.passes import watched
 from tensorkit.operators.movement import gather
 from tensorkit.operators.ops import Ops
 from tensorkit.operators.reductions import log_softmax, softmax
@@ -59,10 +59,7 @@ def as_activation(operation: str, given: Any) -> Callable[[Any], Any]:
 
 def activated(layer: str, activation: Any, x: Any) -> Any:
     """`x` after any activation, which knows no lengths even if its layer does."""
-    if activation is None:
-        return x
-    function, run = as_activation(layer, activation), current_pass.get()
-    return run.padding.watched(layer, function, x) if run else function(x)
+    return x if activation is None else watched(layer, as_activation(layer, activation), x)
 
 
 def channels(layer: Layer, shape: Shape) -> int:

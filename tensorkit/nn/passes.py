@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -15,9 +15,15 @@ from tensorkit.nn.parameter import Parameter
 from tensorkit.nn.randomness import uniform
 from tensorkit.operators.scalar import cast
 
-__all__ = ["Pass", "current_pass"]
+__all__ = ["Pass", "current_pass", "watched"]
 
 current_pass: ContextVar[Pass | None] = ContextVar("current_pass", default=None)
+
+
+def watched(name: str, function: Callable[[Any], Any], x: Any) -> Any:
+    """`function(x)`, which knows no lengths even if the layer that calls it does."""
+    run = current_pass.get()
+    return run.padding.watched(name, function, x) if run else function(x)
 
 
 @dataclass(eq=False)

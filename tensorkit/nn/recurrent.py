@@ -14,6 +14,7 @@ from tensorkit.graph.primitives import placeholder
 from tensorkit.graph.trace import Value
 from tensorkit.nn.layer import Layer
 from tensorkit.nn.layers import series_channels
+from tensorkit.nn.passes import watched
 from tensorkit.operators.ops import Ops
 from tensorkit.operators.scan import recur
 
@@ -62,9 +63,11 @@ class Recurrent(Layer):
 
         series_channels(self, x.shape)
         lengths = self.lengths(x)
-        first, is_total = self.initial_state(x), self._is_built_in()
+        first, is_total = watched(type(self).__name__, self.initial_state, x), self._is_built_in()
         state, outputs = recur(step, first, x, lengths, self.reverse, is_total=is_total)
-        return self.with_lengths(outputs, lengths) if self.sequences else flatten(state)[0][0]
+        if self.sequences:
+            return self.with_lengths(outputs, lengths)
+        return self.with_lengths(flatten(state)[0][0], None)
 
 
 class _Gated(Recurrent):

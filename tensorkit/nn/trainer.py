@@ -31,7 +31,7 @@ from tensorkit.nn.optimizer import Clock, Epoch, Method, Optimizer, Stop
 from tensorkit.nn.parameter import Snapshot, Store
 from tensorkit.nn.precompute import precomputed
 from tensorkit.nn.progress import Progress, progress_bar
-from tensorkit.operators.ragged import series_of
+from tensorkit.operators.ragged import is_listed
 
 __all__ = ["Trainer"]
 
@@ -194,12 +194,14 @@ class Trainer:
         if patience is not None:
             patience = integer(patience, "fit", "patience", minimum=1)
         samples = self._samples("fit", x, y, sample_weight, lengths)
-        validation = self._validation(validation, validation_lengths, lengths is not None)
         size = len(samples.x) if batch_size is None else batch_size
         size = integer(size, "fit", "batch_size", minimum=1)
         with self._lock:
             with tentatively(self._model, x):
                 objective, method = self._prepared(samples.x)
+                validation = self._validation(
+                    validation, validation_lengths, samples.lengths is not None
+                )
                 rows, held = self._divided(objective, samples, validation)
                 before = Snapshot(objective.store)
                 try:
@@ -234,11 +236,10 @@ class Trainer:
             )
         x, y, weights = (*given, None)[:3]
         held = self._samples(_VALIDATING, x, y, weights, lengths)
-        is_listed = isinstance(x, list | tuple) or series_of("fit", x, None, 1)
-        if is_padded and held.lengths is None and not is_listed:
+        if is_padded and held.lengths is None and not is_listed(x):
             raise ValueError(
-                "fit: x has lengths, so the validation data needs validation_lengths; without them "
-                "its padding would count"
+                "fit: x has unequal lengths, so the validation data needs validation_lengths; "
+                "without them its padding would count"
             )
         return held
 

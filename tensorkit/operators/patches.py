@@ -38,7 +38,7 @@ class Field(NamedTuple):
         return (self.size - 1) * self.dilation + 1 - self.before - self.after
 
     def count(self, steps: Any) -> Any:
-        return (steps - self.shortest) // self.stride + 1
+        return (steps - self.shortest) // min(self.stride, 2**31 - 1) + 1
 
 
 def _over_steps(k: Builder, out: Tensor, lengths: Tensor, most: Expr) -> Iterator[tuple[Expr, ...]]:

@@ -14,7 +14,7 @@ from tensorkit.core.views import unwrap
 from tensorkit.graph.kinds import Deviceless, as_argument, kind_of
 from tensorkit.graph.trace import Value, current_trace
 
-__all__ = ["as_lengths", "over_series", "padded", "refuse_out", "series_of"]
+__all__ = ["as_lengths", "is_listed", "over_series", "padded", "refuse_out", "series_of"]
 
 # In elements. With more padding than this, and than there is data, series go in several groups.
 _LITTLE_PADDING = 1 << 20
@@ -32,18 +32,30 @@ def as_lengths(operation: str, lengths: Any) -> Any:
     return array.view(Deviceless) if "cupy" in sys.modules else array
 
 
+def is_listed(given: Any) -> bool:
+    """An array of objects, or a column of a frame, counts as a list."""
+    if getattr(given, "ndim", 0) == 1:
+        return bool(getattr(given, "dtype", None) == np.dtype("O"))
+    return isinstance(given, list | tuple)
+
+
 def series_of(operation: str, given: Any, lengths: Any, rank: int) -> list[Any] | None:
     """The items of `given`, if it is a list of series, of at least `rank` axes, that differ in
-    length. An array of objects, or a column of a frame, counts as a list, and always as uneven."""
-    is_objects = getattr(given, "ndim", 0) == 1 and getattr(given, "dtype", None) == np.dtype("O")
-    if not (is_objects or isinstance(given, list | tuple)):
+    length. Those in an array of objects always count as uneven."""
+    items, is_objects = list(given) if is_listed(given) else [], not isinstance(given, list | tuple)
+    if not (items and all(map(_is_sized, items))):
         return None
-    items = list(given)
-    if not (items and all(map(_is_sized, items))) or _depth(items[0]) < rank:
+    is_even = len({_outline(each) for each in items}) == 1
+    if len(_outline(items[0])) < rank:
+        if not is_even:
+            raise ValueError(
+                f"{operation}: the list holds vectors of unequal lengths, but a series has shape "
+                "(steps, channels); use x[:, None] for one channel"
+            )
         return None
     # NumPy would not look at the names of a frame's columns, and cannot read a GPU.
     is_plain = not (is_objects or hasattr(items[0], "columns") or _is_on_gpu(items[0]))
-    if is_plain and len(set(map(len, items))) == 1:
+    if is_plain and is_even:
         return None
     if lengths is not None or current_trace.get() is not None:
         raise ValueError(
@@ -58,10 +70,11 @@ def _is_sized(item: Any) -> bool:
     return isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
 
 
-def _depth(item: Any) -> int:
+def _outline(item: Any) -> tuple[int, ...]:
+    """Its shape, which for a list is judged by the first item."""
     if isinstance(item, list | tuple):
-        return 1 + _depth(item[0]) if item else sys.maxsize
-    return int(getattr(item, "ndim", 0))
+        return len(item), *(_outline(item[0]) if item else (0,))
+    return tuple(getattr(item, "shape", ()))
 
 
 def _is_on_gpu(item: Any) -> bool:
@@ -69,12 +82,14 @@ def _is_on_gpu(item: Any) -> bool:
 
 
 def _arrays(operation: str, items: Sequence[Any], shortest: int = 1) -> list[Array]:
+    if len(names := {tuple(each.columns) for each in items if hasattr(each, "columns")}) > 1:
+        raise ValueError(f"{operation}: the frames need the same columns in one order, not {names}")
     arrays = [unwrap(as_argument(each, operation)) for each in items]
     for number, each in enumerate(arrays):
         if len(each) < shortest or each.shape[1:] != arrays[0].shape[1:]:
             raise ValueError(
                 f"{operation}: series {number} has shape {each.shape} and the first has "
-                f"{arrays[0].shape}; each needs at least one step, and the same channels"
+                f"{arrays[0].shape}; each needs at least one step, and the same channels last"
             )
     return arrays
 

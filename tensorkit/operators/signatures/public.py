@@ -42,6 +42,7 @@ MAX_CHANNELS = 4096
 # In numbers: of one signature, and of all that a call gives.
 MAX_WORDS, MAX_NUMBERS = 2**28, 2**34
 MAX_DYADIC = 20
+_LONGEST = 2**31 - 1
 # In Lyndon words that are anagrams, for each set of which the brackets need a dense matrix.
 MAX_ANAGRAMS = 1024
 
@@ -95,7 +96,7 @@ class Request:
             check_basis(operation, basis)
         named = ("window", window, 2), ("step", step, 1), ("dyadic", dyadic, 1)
         sizes = [None if x is None else integer(x, operation, n, minimum=m) for n, x, m in named]
-        window, step, dyadic = sizes
+        window, step, dyadic = sizes = [x and min(x, _LONGEST) for x in sizes]
         if bool(flags[-1]) + bool(window) + bool(dyadic) > 1 or (step and not window):
             raise ValueError(
                 f"{operation}: takes one of prefixes, window (with step) and dyadic, but got "
