@@ -1,7 +1,6 @@
 """Ways in which lengths or the names of columns could be lost without a word."""
 
 import numpy as np
-import pandas as pd
 import pytest
 
 import tensorkit as tk
@@ -110,6 +109,7 @@ def test_a_layer_of_tokens_with_parameters_takes_any_number_of_them():
 
 
 def test_the_first_fit_matches_the_columns_of_validation_frames_by_name():
+    pd = pytest.importorskip("pandas")
     frame = pd.DataFrame(padded(7)[:, 0], columns=["a", "b"])
     losses = [
         nn.Trainer(nn.Dense(2), "cross_entropy", seed=0)
@@ -121,6 +121,7 @@ def test_the_first_fit_matches_the_columns_of_validation_frames_by_name():
 
 
 def test_frames_in_a_column_keep_their_names():
+    pd = pytest.importorskip("pandas")
     frames = [pd.DataFrame(each, columns=["a", "b"]) for each in SERIES]
     column = pd.Series(frames, dtype=object)
     model = nn.GRU(3).build(column)

@@ -120,7 +120,8 @@ def signature():
 def test_a_recipe_tells_the_speakers_apart(make, optimizer, epochs, mark):
     with np.load(Path(__file__).parents[2] / "examples" / "japanese_vowels.npz") as file:
         data, scores = dict(file), []
-    for seed in range(3):
+    # With only three, another processor's rounding could decide the last recipe by one utterance.
+    for seed in range(6):
         model = nn.Sequential(nn.Standardize(), *make(), nn.Dense(9))
         trainer = nn.Trainer(model, "cross_entropy", optimizer, seed=seed)
         trainer.fit(data["x_train"], data["y_train"], epochs=epochs, lengths=data["len_train"])
