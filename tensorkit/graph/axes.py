@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Set
 
-from tensorkit.graph.node import Join, Map, Node, Product, Reduce, Result, View
+from tensorkit.graph.node import Join, Map, Node, Product, Reduce, Result, View, dependents
 
-__all__ = ["keeps_apart", "sees_first_step"]
+__all__ = ["keeps_apart", "rows_stay_apart", "sees_first_step"]
 
 
 def _stays_within(view: View, count: int, size: int) -> bool:
@@ -45,3 +46,14 @@ def keeps_apart(node: Node, index: int, count: int) -> bool:
     if len(source.shape) != len(node.shape):
         return False
     return isinstance(node, Map) or (isinstance(node, Product) and count + index < len(node.shape))
+
+
+def rows_stay_apart(sources: Set[Node], roots: Iterable[Node]) -> bool:
+    """Whether all that lies between the two keeps the rows of the sources apart."""
+    between = dependents(sources, roots)
+    return all(
+        keeps_apart(node, index, 1)
+        for node in between
+        for index, source in enumerate(node.inputs)
+        if source in between or source in sources
+    )

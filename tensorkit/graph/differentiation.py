@@ -13,7 +13,7 @@ from tensorkit.core.shape import integer
 from tensorkit.graph.compiled import Compiled
 from tensorkit.graph.gradient import gradients
 from tensorkit.graph.kinds import is_tensor
-from tensorkit.graph.node import IDENTITY, Map
+from tensorkit.graph.primitives import aliased
 from tensorkit.graph.trace import Value, current_trace
 
 __all__ = ["grad", "value_and_grad"]
@@ -27,7 +27,7 @@ def _variable(operation: str, position: int, leaf: Any) -> Value:
     if x is None or x.node.dtype not in FLOATS:
         found = type(leaf).__name__ if x is None else x.node.dtype
         raise DTypeError(f"{operation}: argument {position} must hold only floats, not {found}")
-    return Value(Map((x.node,), x.node.shape, x.node.dtype, IDENTITY), x.number)
+    return aliased(x)
 
 
 def _slopes(operation: str, result: Any, variables: Sequence[Value]) -> list[Value]:

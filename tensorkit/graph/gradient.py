@@ -72,8 +72,7 @@ def gradients(
 
 
 def zeros_like(like: Node, anchor: Value) -> Value:
-    zero = anchor.require_trace("backward").lift(0, "backward")
-    return primitives.broadcast(primitives.convert(zero, like.dtype), like.shape)
+    return primitives.filled(anchor, 0, like.shape, like.dtype)
 
 
 def _fitted(grad: Value, node: Node) -> Value:

@@ -35,6 +35,7 @@ __all__ = [
     "Result",
     "View",
     "ancestors",
+    "dependents",
 ]
 
 IDENTITY = Formula("copy", lambda x: x, lambda x, r: 1, "common")
@@ -181,3 +182,14 @@ def ancestors(roots: Iterable[Node], ends: Container[Node] = ()) -> list[Node]:
                 found.add(each)
                 pending.append(each)
     return sorted(found, key=lambda node: node.serial)
+
+
+def dependents(keys: Iterable[Node], roots: Iterable[Node]) -> dict[Node, None]:
+    """In order, what the roots are computed from that depends on the keys, and is not one."""
+    moving = set(keys)
+    found: dict[Node, None] = {}
+    for node in ancestors(roots, moving):
+        if node not in moving and not moving.isdisjoint(node.inputs):
+            moving.add(node)
+            found[node] = None
+    return found

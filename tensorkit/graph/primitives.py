@@ -18,12 +18,14 @@ from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.operand import Operand
 
 __all__ = [
+    "aliased",
     "apply",
     "broadcast",
     "call",
     "convert",
     "copied",
     "dot",
+    "filled",
     "fold",
     "multiply",
     "placeholder",
@@ -98,6 +100,16 @@ def stored(x: Value) -> Value:
 def copied(x: Value) -> Value:
     """`x` as a node that can have a place of its own in memory."""
     return Value(nodes.Map((x.node,), x.node.shape, x.node.dtype, _COPY))
+
+
+def aliased(x: Value) -> Value:
+    """`x` as a node of its own, which costs nothing when the program runs."""
+    return Value(nodes.Map((x.node,), x.node.shape, x.node.dtype, nodes.IDENTITY), x.number)
+
+
+def filled(anchor: Value, number: int, shape: Sequence[int], dtype: str) -> Value:
+    """A tensor of one number, in the trace of `anchor`."""
+    return broadcast(convert(anchor.require_trace("filled").lift(number, "filled"), dtype), shape)
 
 
 def placeholder(shape: Sequence[int], dtype: str) -> Value:

@@ -7,16 +7,16 @@ through all steps, and the threads never wait for each other.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tensorkit.core.alignment import align_up
 from tensorkit.core.spec import TensorSpec
-from tensorkit.graph.axes import keeps_apart
+from tensorkit.graph.axes import keeps_apart, rows_stay_apart
 from tensorkit.graph.elementwise import copy
 from tensorkit.graph.lowering import Lowering
-from tensorkit.graph.node import Argument, Call, Constant, Node, Product, Result, View, ancestors
+from tensorkit.graph.node import Argument, Call, Constant, Node, Product, Result, View, dependents
 from tensorkit.graph.product import packed
 from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.loop import Loop, Window, add_window
@@ -36,17 +36,6 @@ def leading_swapped(x: Operand) -> Operand:
     return x.permute([1, 0, *range(2, x.ndim)]) if x.ndim > 1 else x
 
 
-def _inner(keys: Iterable[Node], roots: Iterable[Node]) -> dict[Node, None]:
-    """In order, what the roots are computed from that depends on the keys, and is not one."""
-    moving = set(keys)
-    found: dict[Node, None] = {}
-    for node in ancestors(roots, moving):
-        if node not in moving and not moving.isdisjoint(node.inputs):
-            moving.add(node)
-            found[node] = None
-    return found
-
-
 @dataclass(eq=False)
 class Step:
     """From the `state`, the `entries` of sequences and `fixed` tensors come the `inner` nodes,
@@ -63,7 +52,7 @@ class Step:
         cls, state: list[Node], entries: list[Node], news: Sequence[Node], outputs: Sequence[Node]
     ) -> Step:
         """Leaves out the entries that nothing reads."""
-        inner = _inner(keys := {*state, *entries}, [*news, *outputs])
+        inner = dependents(keys := {*state, *entries}, [*news, *outputs])
         used = dict.fromkeys([*(each for node in inner for each in node.inputs), *news])
         fixed = [x for x in used if not (x in keys or x in inner or isinstance(x, Constant))]
         return cls(state, [x for x in entries if x in used], fixed, inner, news)
@@ -125,7 +114,7 @@ class _Body:
         self._windows: list[Window] = []
         self._preparations: list[Launch] = []
         self._keys = {*self.step.state, *self.step.entries}
-        self._inner = _inner(self._keys, self.roots)
+        self._inner = dependents(self._keys, self.roots)
         self._batch = self._rows = self._independent_rows()
         if scheduled_device() == "cpu":
             share = align_up(-(-self._batch // _BLOCKS), _FEWEST_ROWS)
@@ -134,14 +123,8 @@ class _Body:
 
     def _independent_rows(self) -> int:
         """How many rows all moving tensors have, if each is computed apart from the others."""
-        moving = self._keys.union(self._inner)
         extents = {x.shape[:1] for x in (*self._keys, *self.roots)}
-        is_apart = all(
-            keeps_apart(node, index, 1)
-            for node in self._inner
-            for index, source in enumerate(node.inputs)
-            if source in moving
-        )
+        is_apart = rows_stay_apart(self._keys, self.roots)
         return math.prod(extents.pop()) if is_apart and len(extents) == 1 else 1
 
     def ordered(self, stack: Operand) -> Operand:

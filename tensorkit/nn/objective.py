@@ -196,9 +196,12 @@ class Objective:
     def is_finite(self) -> bool:
         return all(math.isfinite(float(read(Ops.sum_reduce(each)))) for each in self._changing)
 
+    def awaiting(self, stage: int) -> list[Standardize]:
+        return [each for each in self._scalers if each.awaits(stage)]
+
     def standardize(self, operation: str, rows: Rows, stage: int) -> None:
         """Sets each `Standardize` that awaits data of this stage, in the order of the flow."""
-        if waiting := [x for x in self._scalers if x.awaits(stage)]:
+        if waiting := self.awaiting(stage):
             inputs = rehearse(self.model, self.checked(operation, rows.samples).x).inputs
             for layer in (each for each in inputs if each in waiting):
                 moments = self._moments(layer, rows, inputs[layer].node.shape[-1])

@@ -9,8 +9,8 @@ from typing import Any
 from tensorkit.core.nesting import flatten
 from tensorkit.graph.axes import keeps_apart, sees_first_step
 from tensorkit.graph.function import function
-from tensorkit.graph.node import IDENTITY, Map, Node, ancestors
-from tensorkit.graph.primitives import refuse_where
+from tensorkit.graph.node import Node, ancestors
+from tensorkit.graph.primitives import aliased, refuse_where
 from tensorkit.graph.trace import Value
 
 __all__ = ["Padding"]
@@ -52,10 +52,6 @@ def _require_equal(first: Value, second: Value, *, layer: str) -> tuple[()]:
 
     refuse_where(first != second, abs(first - second), error)
     return ()
-
-
-def _twin(x: Value) -> Value:
-    return Value(Map((x.node,), x.node.shape, x.node.dtype, IDENTITY))
 
 
 class Padding:
@@ -106,7 +102,7 @@ class Padding:
         self._layers[-1].has_asked = True
         if self._known or lengths is not None:
             if x.node in self._known:
-                x = x.require_trace("with_lengths").step(_twin, x)
+                x = x.require_trace("with_lengths").step(aliased, x)
             self._known[x.node] = lengths
         return x
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tensorkit.core.spec import TensorSpec
-from tensorkit.graph.axes import keeps_apart
-from tensorkit.graph.node import ancestors
+from tensorkit.graph.axes import rows_stay_apart
 from tensorkit.graph.trace import Value
 from tensorkit.nn.blueprint import blueprint
 from tensorkit.nn.building import rehearse
@@ -22,21 +21,11 @@ __all__ = ["MAX_PRECOMPUTED_BYTES", "precomputed"]
 MAX_PRECOMPUTED_BYTES = 512 << 20
 
 
-def _is_per_sample(x: Value, y: Value) -> bool:
-    derived = {x.node}
-    for node in ancestors([y.node], derived):
-        for index, source in enumerate(node.inputs) if node not in derived else ():
-            if source in derived and not keeps_apart(node, index, 1):
-                return False
-        if not derived.isdisjoint(node.inputs):
-            derived.add(node)
-    return True
-
-
 def _is_fixed(layer: Layer, run: Pass) -> bool:
     if layer in run.changing or not isinstance(run.outputs[layer], Value):
         return False
-    return blueprint(layer) is not None or _is_per_sample(run.inputs[layer], run.outputs[layer])
+    x, y = run.inputs[layer].node, run.outputs[layer].node
+    return blueprint(layer) is not None or rows_stay_apart({x}, [y])
 
 
 def precomputed(model: Layer, samples: Samples) -> Samples:

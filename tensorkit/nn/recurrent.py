@@ -9,8 +9,7 @@ from tensorkit.core.dtypes import DTypeLike
 from tensorkit.core.nesting import flatten
 from tensorkit.core.shape import Shape, integer
 from tensorkit.graph.function import function
-from tensorkit.graph.gradient import zeros_like
-from tensorkit.graph.primitives import placeholder
+from tensorkit.graph.primitives import filled
 from tensorkit.graph.trace import Value
 from tensorkit.nn.layer import Layer
 from tensorkit.nn.layers import series_channels
@@ -23,7 +22,7 @@ __all__ = ["GRU", "LSTM", "Recurrent"]
 
 @function
 def _zeros(x: Value, *, units: int, dtype: str) -> Value:
-    return zeros_like(placeholder((x.shape[0], units), dtype).node, x)
+    return filled(x, 0, (x.shape[0], units), dtype)
 
 
 class Recurrent(Layer):

@@ -203,7 +203,8 @@ class Trainer:
                     validation, validation_lengths, samples.lengths is not None
                 )
                 rows, held = self._divided(objective, samples, validation)
-                before = Snapshot(objective.store)
+                will_change = objective.awaiting(Standardize.FROM_FIT)
+                before = Snapshot(objective.store) if will_change else Snapshot()
                 try:
                     objective.standardize("fit", rows, Standardize.FROM_FIT)
                     rows, held = _with_features(self._model, rows, held)

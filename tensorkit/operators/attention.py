@@ -29,7 +29,7 @@ from tensorkit.kernels.kernel import Launch, kernel
 from tensorkit.kernels.lanes import Transposer, per_lane
 from tensorkit.kernels.language import Builder, Tensor, as_index
 from tensorkit.kernels.operand import Operand
-from tensorkit.operators.lengths import checked_lengths, lengths_or_all
+from tensorkit.operators.lengths import checked_lengths, whole_lengths
 from tensorkit.operators.ragged import as_lengths
 
 __all__ = ["attention"]
@@ -275,9 +275,7 @@ def _build(*values: Value, is_causal: bool, given: tuple[str, ...]) -> Any:
     if "lengths" in extra and "key_lengths" not in extra and q[1] == k[1]:
         extra["key_lengths"] = extra["lengths"]
     lengths = [
-        checked_lengths("attention", extra[name], x.shape)
-        if name in extra
-        else lengths_or_all(None, x, x.shape[1])
+        checked_lengths("attention", extra[name], x.shape) if name in extra else whole_lengths(x)
         for name, x in (("lengths", query), ("key_lengths", key))
     ]
     masks = [extra["mask"]] if "mask" in extra else []

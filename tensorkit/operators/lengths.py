@@ -11,13 +11,13 @@ from tensorkit.functional.basic import at_least, at_most
 from tensorkit.graph.elementwise import pieces
 from tensorkit.graph.function import function
 from tensorkit.graph.operator import Operator
-from tensorkit.graph.primitives import broadcast, convert, positions, refuse_where
+from tensorkit.graph.primitives import convert, filled, positions, refuse_where
 from tensorkit.graph.trace import Value
 from tensorkit.kernels.kernel import kernel
 from tensorkit.kernels.language import Builder, Tensor, as_index
 from tensorkit.operators.ops import Ops
 
-__all__ = ["checked_lengths", "held", "lengths_for", "lengths_or_all", "masked", "real_steps"]
+__all__ = ["checked_lengths", "held", "lengths_for", "masked", "real_steps", "whole_lengths"]
 
 _TASK_STEPS = 256
 
@@ -51,13 +51,9 @@ def lengths_for(lengths: Value, x: Value, *, operation: str) -> Value:
     return checked_lengths(operation, lengths, x.shape)
 
 
-def lengths_or_all(lengths: Value | None, x: Value, steps: int) -> Value:
-    """`lengths`, or else `steps` for each row of `x`, so that one kernel serves both."""
-    if lengths is not None:
-        return lengths
-    return broadcast(
-        convert(x.require_trace("lengths").lift(steps, "lengths"), "int32"), x.shape[:1]
-    )
+def whole_lengths(x: Value) -> Value:
+    """Those of series without padding, so that one kernel serves both kinds."""
+    return filled(x, x.shape[1], x.shape[:1], "int32")
 
 
 @function

@@ -14,7 +14,7 @@ from tensorkit.graph.operator import Operator
 from tensorkit.graph.trace import Value
 from tensorkit.kernels.kernel import kernel
 from tensorkit.kernels.language import Builder, Tensor, as_index
-from tensorkit.operators.lengths import lengths_or_all
+from tensorkit.operators.lengths import whole_lengths
 
 __all__ = ["Field", "patches"]
 
@@ -110,7 +110,7 @@ def _patches(x: Value, *lengths: Value, field: Field) -> Any:
 
     The padding repeats the last real window, and takes no gradient.
     """
-    return _copy(x, lengths_or_all(lengths[0] if lengths else None, x, x.shape[1]), field=field)
+    return _copy(x, lengths[0] if lengths else whole_lengths(x), field=field)
 
 
 patches = Function("patches", _patches)

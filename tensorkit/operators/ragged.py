@@ -36,13 +36,15 @@ def is_listed(given: Any) -> bool:
     """An array of objects, or a column of a frame, counts as a list."""
     if getattr(given, "ndim", 0) == 1:
         return bool(getattr(given, "dtype", None) == np.dtype("O"))
-    return isinstance(given, list | tuple)
+    return isinstance(given, (list, tuple))
 
 
 def series_of(operation: str, given: Any, lengths: Any, rank: int) -> list[Any] | None:
     """The items of `given`, if it is a list of series, of at least `rank` axes, that differ in
     length. Those in an array of objects always count as uneven."""
-    items, is_objects = list(given) if is_listed(given) else [], not isinstance(given, list | tuple)
+    if not is_listed(given):
+        return None
+    items, is_objects = list(given), not isinstance(given, list | tuple)
     if not (items and all(map(_is_sized, items))):
         return None
     is_even = len({_outline(each) for each in items}) == 1
