@@ -22,6 +22,7 @@ _EXPORTS = {
     "core.shape": "MAX_RANK Shape shape_to_string string_to_shape",
     "core.spec": "TensorSpec",
     "core.views": "TensorView empty view view_at_slot_or zeros",
+    "export": "export_c",
     "graph.compiled": "compile",
     "graph.differentiation": "grad value_and_grad",
     "graph.operator": "Operator scalar_op",

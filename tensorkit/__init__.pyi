@@ -32,6 +32,7 @@ from .core.views import empty as empty
 from .core.views import view as view
 from .core.views import view_at_slot_or as view_at_slot_or
 from .core.views import zeros as zeros
+from .export import export_c as export_c
 from .graph.compiled import compile as compile
 from .graph.differentiation import grad as grad
 from .graph.differentiation import value_and_grad as value_and_grad

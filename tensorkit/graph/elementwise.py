@@ -54,7 +54,7 @@ def _should_stream(results: Sequence[Operand], total_bytes: int) -> bool:
 
 def choose_unroll(k: Builder, recipe: Recipe) -> int:
     """Enough independent vectors to hide latency, but not so many that compiling takes long."""
-    if k.target.is_gpu:
+    if not k.target.is_native:
         return 1
     count = operation_count(recipe.outline())
     return 4 if count <= 120 else 2 if count <= 400 else 1

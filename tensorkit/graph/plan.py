@@ -27,7 +27,7 @@ from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.loop import Loop
 from tensorkit.kernels.operand import Operand, Storage, row_major
 from tensorkit.kernels.program import Program
-from tensorkit.kernels.target import scheduling_for
+from tensorkit.kernels.target import CUDA, scheduling_for
 from tensorkit.kernels.workspace import lower_bound, plan_workspace, workspace_size
 
 __all__ = ["Plan"]
@@ -68,7 +68,7 @@ class Plan:
             ]
         pairs = zip(trace.arguments, arguments, strict=True)
         sources = [argument_operand(node, value, device) for node, value in pairs]
-        with scheduling_for(device):
+        with scheduling_for(CUDA if device == "cuda" else None):
             self._lowering = Lowering(results, checks, sources, places, overlaps)
         self.launches = self._lowering.launches
         self._program: Program | CudaProgram

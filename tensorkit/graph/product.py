@@ -27,7 +27,7 @@ from tensorkit.graph.recipe import Bound, Instruction, Recipe
 from tensorkit.kernels.cpu.targets import running_target
 from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.operand import Operand, merge_axes
-from tensorkit.kernels.target import scheduled_device
+from tensorkit.kernels.target import scheduled_target
 
 __all__ = ["Panels", "new_factor", "packed", "plain_product", "product"]
 
@@ -198,7 +198,7 @@ def _thrashes(a: Operand) -> bool:
 def new_factor(shape: tuple[int, ...], dtype: str) -> Operand:
     """A temporary that a product will read, with rows that spread over the sets of a cache."""
     nbytes = math.prod(shape[-1:]) * ITEMSIZE[dtype]
-    if scheduled_device() != "cpu" or nbytes % _ALIASING or math.prod(shape[:-1]) < 64:
+    if not scheduled_target().is_native or nbytes % _ALIASING or math.prod(shape[:-1]) < 64:
         return Operand.temporary(shape, dtype)
     pitch = shape[-1] + _VECTOR // ITEMSIZE[dtype]
     return Operand.temporary((*shape[:-1], pitch), dtype)[..., : shape[-1]]
@@ -218,6 +218,14 @@ def _on_gpu(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
     )
 
 
+def _in_c(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
+    """Little code and little stack, with sums side by side for the C compiler to vectorise."""
+    operands = a, b, bound.sources, bound.results, bound.numbers
+    unroll = min(16, 1 << max(b.shape[-1].bit_length() - 1, 0))
+    depth = _depth(a.shape[-1])
+    yield multiply_rows(MOST_TASK_ROWS, depth, *operands, recipe=bound.recipe, unroll=unroll)
+
+
 def _gpu_shape(out: Operand) -> dict[str, Any]:
     if out.size >= 1 << 16:
         return {"tile": (8, 2), "columns": 32, "ahead": 2}
@@ -231,7 +239,8 @@ def product(bound: Bound, a: Operand, b: Operand) -> Iterator[Launch]:
     a, b, *others = _flattened(a, b, [*bound.results, *bound.sources])
     count = len(bound.results)
     bound = replace(bound, results=others[:count], sources=others[count:])
-    return (_on_cpu if scheduled_device() == "cpu" else _on_gpu)(a, b, bound)
+    target = scheduled_target()
+    return (_on_cpu if target.is_native else _on_gpu if target.is_gpu else _in_c)(a, b, bound)
 
 
 def plain_product(a: Operand, b: Operand, out: Operand) -> Iterator[Launch]:

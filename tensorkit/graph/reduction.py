@@ -150,6 +150,8 @@ class _Sweep:
 
 def _worth_saving(s: _Sweep, gathers: bool = False) -> dict[int, str]:
     """The costliest value of an early pass, as softmax's exponential, with its dtype."""
+    if not s.k.target.is_native:
+        return {}
     instructions, last_pass = s.recipe.instructions, s.last_pass()
     early = [slot for slot, depth in enumerate(s.recipe.depths()) if depth < last_pass]
     slots = [x for x in sorted(early, key=s.recipe.cost)[-1:] if s.recipe.cost(x) > CHEAP]
@@ -174,7 +176,7 @@ def reduce_rows(k: Builder, *arguments: Any, recipe: Recipe, is_long: bool, gpu_
         unsaved = {
             slot: k.scratch(LONGEST_CACHED_ROW, dtype)
             for slot, dtype in _worth_saving(s).items()
-            if len(s.reduced) == 1 and not k.target.is_gpu
+            if len(s.reduced) == 1
         }
         saved: dict[int, Tensor] = {}
         for number in range(last_pass + 1):

@@ -21,7 +21,7 @@ from tensorkit.graph.product import packed
 from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.loop import Loop, Window, add_window
 from tensorkit.kernels.operand import Operand
-from tensorkit.kernels.target import scheduled_device
+from tensorkit.kernels.target import scheduled_target
 
 __all__ = ["Step", "leading_swapped"]
 
@@ -116,7 +116,7 @@ class _Body:
         self._keys = {*self.step.state, *self.step.entries}
         self._inner = dependents(self._keys, self.roots)
         self._batch = self._rows = self._independent_rows()
-        if scheduled_device() == "cpu":
+        if scheduled_target().is_native:
             share = align_up(-(-self._batch // _BLOCKS), _FEWEST_ROWS)
             self._rows = min(self._batch, share, _MOST_ROWS)
         self._is_split = self._rows < self._batch
@@ -141,7 +141,7 @@ class _Body:
             return node, self._is_split
         operand, has_rows = self.fixed[node], reader is None or keeps_apart(reader, index, 1)
         is_factor = isinstance(reader, Product) and index == 1 and len(reader.shape) == 2
-        is_packed = is_factor and scheduled_device() == "cpu" and operand.size > 0
+        is_packed = is_factor and scheduled_target().is_native and operand.size > 0
         has_rows &= self._is_split
         key = node, has_rows, reader and is_packed and reader.dtype
         if key not in self.sources and reader and is_packed:

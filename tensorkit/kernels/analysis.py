@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator, Sequence
 
+from tensorkit.core.dtypes import INTEGER_RANGE, ITEMSIZE
 from tensorkit.functional.basic import at_least, operation_count
 from tensorkit.functional.expression import Expr, constant, convert, substitute, walk
 from tensorkit.kernels import statements as st
@@ -11,6 +13,7 @@ from tensorkit.kernels import statements as st
 __all__ = [
     "contiguous_start",
     "expressions",
+    "folded",
     "lanes_are_independent",
     "split_affine",
     "task_instructions",
@@ -22,6 +25,27 @@ _ACCESS_INSTRUCTIONS = 3
 _LOOP_INSTRUCTIONS = 10
 # The guess for a loop bound that is only known once the task has loaded it.
 _UNKNOWN_BOUND = 16
+
+_INTEGER_OPS: dict[str, Callable[..., int]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "lt", "le", "eq", "ne")},
+    **{"and": operator.and_, "or": operator.or_, "xor": operator.xor, "convert": int},
+    "quotient": lambda x, y: abs(x) // abs(y) * (1 if (x < 0) == (y < 0) else -1),
+    "shr": operator.rshift,
+    "select": lambda condition, x, y: x if condition else y,
+}
+
+
+def folded(expr: Expr, arguments: Sequence[int]) -> int | None:
+    """The value of an integer expression with these arguments, unless it takes more than Python's
+    arithmetic to find."""
+    if expr.is_float or expr.op not in _INTEGER_OPS:
+        return None
+    if expr.op == "quotient" and not arguments[1]:
+        return None
+    if expr.op == "shr" and not 0 <= arguments[1] < 8 * ITEMSIZE[expr.dtype]:
+        return None
+    value = int(_INTEGER_OPS[expr.op](*arguments))
+    return value if value in INTEGER_RANGE[expr.dtype] else None
 
 
 def split_affine(offset: Expr, index: Expr = st.LANE) -> tuple[Expr, Expr] | None:

@@ -6,7 +6,7 @@ import functools
 
 from tensorkit.functional.basic import bits, copysign, float_format, is_finite, two_sum, with_bits
 from tensorkit.functional.expression import Expr, bitcast, constant, convert, select
-from tensorkit.kernels.target import Target
+from tensorkit.kernels.target import C99, Target
 
 __all__ = ["emulate"]
 
@@ -17,7 +17,7 @@ def emulate(expr: Expr, target: Target) -> Expr | None:
         (x,) = expr.args
         if "bfloat16" in (x.dtype, expr.dtype):
             return _widen_bfloat16(x) if expr.dtype == "float32" else _narrow_to_bfloat16(x)
-        if "float16" in (x.dtype, expr.dtype) and _lacks(target, "f16c"):
+        if "float16" in (x.dtype, expr.dtype) and (target is C99 or _lacks(target, "f16c")):
             return _widen_float16(x) if expr.dtype == "float32" else _narrow_to_float16(x)
     if expr.op in ("fma", "mul_add") and _lacks(target, "fma"):
         a, b, c = expr.args

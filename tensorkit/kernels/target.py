@@ -9,11 +9,19 @@ from dataclasses import dataclass
 
 from tensorkit.core.dtypes import ITEMSIZE
 
-__all__ = ["CUDA", "WARP", "Target", "scheduled_device", "scheduling_for"]
+__all__ = [
+    "C99",
+    "CUDA",
+    "WARP",
+    "Target",
+    "scheduled_device",
+    "scheduled_target",
+    "scheduling_for",
+]
 
 WARP = 32
 
-_scheduled = ContextVar("scheduled", default="cpu")
+_scheduled: ContextVar[Target | None] = ContextVar("scheduled", default=None)
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,11 @@ class Target:
         return self.name == "cuda"
 
     @property
+    def is_native(self) -> bool:
+        """Whether it is a CPU whose vectors and caches are known, unlike that of exported C."""
+        return bool(self.triple)
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
@@ -42,20 +55,29 @@ class Target:
         """How many lanes one instruction serves, for the widest of `dtypes`."""
         if self.is_gpu:
             return WARP
-        return self.vector_bytes // max([4, *(ITEMSIZE[dtype] for dtype in dtypes)])
+        return self.vector_bytes // max([4, *(ITEMSIZE[dtype] for dtype in dtypes)]) or 1
 
 
 CUDA = Target("cuda", vector_bytes=128, registers=32)
+C99 = Target("c99", vector_bytes=4, registers=16)
+
+
+def scheduled_target() -> Target:
+    """Inside a schedule, the target of its launches. Elsewhere, this processor."""
+    from tensorkit.kernels.cpu.targets import running_target
+
+    return _scheduled.get() or running_target()
 
 
 def scheduled_device() -> str:
     """Inside a schedule, the device that its launches will run on: "cpu" or "cuda"."""
-    return _scheduled.get()
+    return "cuda" if _scheduled.get() is CUDA else "cpu"
 
 
 @contextmanager
-def scheduling_for(device: str) -> Iterator[None]:
-    token = _scheduled.set(device)
+def scheduling_for(target: Target | None) -> Iterator[None]:
+    """`None` is this processor."""
+    token = _scheduled.set(target)
     try:
         yield
     finally:

@@ -6,16 +6,21 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from tensorkit.core.alignment import align_up
 from tensorkit.core.dtypes import ITEMSIZE
-from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.operand import Operand, Storage
 
 __all__ = ["Placement", "locate", "lower_bound", "plan_workspace", "workspace_size"]
 
 # Placing by size takes quadratic time.
 _MOST_SORTED = 1000
+
+
+class _Launch(Protocol):
+    @property
+    def operands(self) -> list[Operand]: ...
 
 
 @dataclass
@@ -32,7 +37,7 @@ class Placement:
         return self.offset + align_up(self.nbytes)
 
 
-def plan_workspace(launches: Sequence[Launch]) -> dict[Storage, Placement]:
+def plan_workspace(launches: Sequence[_Launch]) -> dict[Storage, Placement]:
     """Gives each temporary the lowest aligned offset that is free throughout its lifetime.
 
     They are placed as they are born. If that leaves holes, placing the largest first may do better.

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 import os
-import shutil
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tensorkit.core.arrays import Array
+from tensorkit.core.files import write_whole
 
 __all__ = ["FORMAT_VERSION", "read_file", "write_file"]
 
@@ -28,7 +26,6 @@ def _checksum(description: str, tensors: dict[str, Array]) -> str:
 
 
 def write_file(path: str | os.PathLike[str], content: Any, tensors: dict[str, Array]) -> None:
-    """The file is whole and on the disk before it takes the place of any that was there."""
     import safetensors.numpy
 
     # safetensors would write a transposed array in the order of its memory.
@@ -40,23 +37,7 @@ def write_file(path: str | os.PathLike[str], content: Any, tensors: dict[str, Ar
         "description": description,
         "sha256": _checksum(description, tensors),
     }
-    data, target = safetensors.numpy.save(tensors, metadata), Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise ValueError(f"save: {os.fspath(path)!r} exists and is not a file")
-    partial = target.with_name(f".{os.urandom(8).hex()}.partial")
-    try:
-        with partial.open("xb") as file:
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copymode(target, partial)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    write_whole("save", path, safetensors.numpy.save(tensors, metadata))
 
 
 def read_file(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Array]]:

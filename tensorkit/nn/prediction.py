@@ -31,7 +31,7 @@ from tensorkit.operators.ragged import over_series
 if TYPE_CHECKING:
     from tensorkit.nn.layer import Layer
 
-__all__ = ["Predictor", "piece_rows"]
+__all__ = ["Predictor", "inference", "piece_rows"]
 
 # The elements of a piece's widest layer: what stays in a CPU's caches, and what fills a GPU.
 _PIECE = {"cpu": 1 << 17, "cuda": 1 << 24}
@@ -45,6 +45,16 @@ def piece_rows(model: Layer, x: Array) -> int:
     values = [each for each in (*run.inputs.values(), *run.outputs.values()) if type(each) is Value]
     widest = max(1, *(math.prod(each.node.shape[1:]) for each in values))
     return max(_PIECE[model.device] // widest, min(_FEWEST_ROWS, _MOST_ELEMENTS // widest), 1)
+
+
+def inference(
+    model: Layer, state: Mapping[Any, Value], x: Value, lengths: Value | None = None
+) -> list[Value]:
+    """In a trace, the output and any lengths that it has. `state` has each parameter's value."""
+    require_finite_input("predict", model, x, lengths)
+    with Pass(model.dtype.name, state).active() as run:
+        output = output_of(model, series_input("predict", run, x, lengths))
+        return [each for each in without_padding(run, output) if each is not None]
 
 
 class Predictor:
@@ -63,10 +73,7 @@ class Predictor:
         return [], {}
 
     def _forward(self, state: Mapping[Any, Value], x: Value, lengths: Value | None = None) -> Any:
-        self._require_finite(state, x, lengths)
-        with Pass(self._model.dtype.name, state).active() as run:
-            output = output_of(self._model, series_input("predict", run, x, lengths))
-            return [each for each in without_padding(run, output) if each is not None], {}
+        return inference(self._model, state, x, lengths), {}
 
     def predict(self, given: Any, lengths: Any) -> Any:
         is_plain = type(given) is np.ndarray and lengths is None

@@ -82,7 +82,7 @@ WITHOUT_GRADIENT = {
     *("scalar_op", "scheduled_device", "value_and_grad", "view", "view_at_slot_or", "zeros"),
     *("align_up", "get_aligned_bytes", "get_aligned_size", "hash_combine", "is_aligned"),
     *("shape_to_string", "string_to_shape", "to_int", "to_type"),
-    *("signature_length", "log_signature_length"),
+    *("signature_length", "log_signature_length", "export_c"),
     # These are gradients, and have none of their own.
     *("signature_backprop", "log_signature_backprop", "signature_combine_backprop"),
 }

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tensorkit.core.alignment import align_up
-from tensorkit.core.dtypes import INTEGER_RANGE, ITEMSIZE
+from tensorkit.core.dtypes import ITEMSIZE
 from tensorkit.functional.expression import Expr, walk
 from tensorkit.kernels import statements as st
+from tensorkit.kernels.analysis import folded
 from tensorkit.kernels.target import WARP
 
 __all__ = ["Grid", "shared_array"]
@@ -22,14 +22,6 @@ _SHARED_BYTES = 48 * 1024
 _MOST_BLOCKS = 1 << 20
 # The limit where each block needs scratch in global memory, or the tasks cannot be counted.
 _FEW_BLOCKS = 512
-
-_INTEGER_OPS: dict[str, Callable[..., int]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "lt", "le", "eq", "ne")},
-    **{"and": operator.and_, "or": operator.or_, "xor": operator.xor, "convert": int},
-    "quotient": lambda x, y: abs(x) // abs(y) * (1 if (x < 0) == (y < 0) else -1),
-    "shr": lambda x, y: x >> y % 64,
-    "select": lambda condition, x, y: x if condition else y,
-}
 
 
 def shared_array(statement: st.Statement, width: int) -> tuple[str, int] | None:
@@ -74,13 +66,11 @@ class Grid:
         """How many to launch for these values of the kernel's parameters; 0 if there is no task."""
         values: dict[Expr, int] = {}
         for expr in walk(self.extents):
-            if expr.is_float or (expr.args and expr.op not in _INTEGER_OPS):
-                return _FEW_BLOCKS
-            if expr.args:
-                value = _INTEGER_OPS[expr.op](*(values[each] for each in expr.args))
+            if expr.args or expr.is_float:
+                value = folded(expr, [values[each] for each in expr.args])
             else:
                 value = expr.data if expr.op == "constant" else parameters[expr]
-            if int(value) not in INTEGER_RANGE[expr.dtype]:
+            if value is None:
                 return _FEW_BLOCKS
             values[expr] = value
         count = math.prod(max(values[each], 0) for each in self.extents)

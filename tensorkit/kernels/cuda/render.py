@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tensorkit.core.alignment import align_up
 from tensorkit.core.dtypes import ITEMSIZE
@@ -17,13 +18,28 @@ from tensorkit.functional.basic import at_least
 from tensorkit.functional.expression import Expr, convert
 from tensorkit.kernels import statements as st
 from tensorkit.kernels.analysis import contiguous_start
+from tensorkit.kernels.c.writer import TYPES, Writer, stored_type
 from tensorkit.kernels.cuda.batching import PACK_HELPERS, Batch, plan_batch
 from tensorkit.kernels.cuda.grid import Grid, shared_array
-from tensorkit.kernels.cuda.writer import HELPERS, TYPES, Writer, stored_type
 from tensorkit.kernels.language import as_index
-from tensorkit.kernels.target import WARP
+from tensorkit.kernels.target import CUDA, WARP
 
 __all__ = ["Entry", "Rendered", "render_cuda"]
+
+# NVIDIA's header for float16 is slow to read.
+_HELPERS = {
+    "from_half": """\
+__device__ inline float from_half(unsigned short x) {
+  float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y;
+}""",
+    "to_half": """\
+__device__ inline unsigned short to_half(float x) {
+  unsigned short y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
+}""",
+    **PACK_HELPERS,
+}
+# NVRTC can hang while it unrolls a loop that holds others.
+_ROLLED = "unroll 1"
 
 
 @dataclass(frozen=True)
@@ -46,13 +62,14 @@ class Rendered:
 def render_cuda(code: st.KernelCode) -> Rendered:
     phases = [_Renderer(code, number) for number in range(len(code.phases))]
     body = "\n\n".join(each.text for each in phases)
-    helpers = [text for name, text in (HELPERS | PACK_HELPERS).items() if name in body]
+    helpers = [text for name, text in _HELPERS.items() if name in body]
     source = "\n\n".join([f"// {code.name}", *helpers, body]) + "\n"
     return Rendered(source, tuple(each.entry for each in phases))
 
 
 class _Renderer(Writer):
-    """One method for each kind of statement, named after it."""
+    target, prefix = CUDA, "__"
+    functions: ClassVar[dict[str, str]] = {"mul_add": "fma"}
 
     def __init__(self, code: st.KernelCode, number: int) -> None:
         super().__init__()
@@ -97,15 +114,11 @@ class _Renderer(Writer):
                 self.names[index] = self.let("int64", f"{rest} - {above} * {self.value(extent)}")
                 rest = above
             self.names.update(dict.fromkeys(phase.indices[:1], rest))
-            self._statements(phase.body)
+            self.statements(phase.body)
             if self._grid.scratch_bytes:
                 self._barrier()
         if refuses:
             self.line("if (refused) *stop = 1;")
-
-    def _statements(self, block: Sequence[st.Statement]) -> None:
-        for statement in block:
-            getattr(self, f"_on_{type(statement).__name__}")(statement)
 
     def _barrier(self) -> None:
         if self._width > 1:
@@ -163,26 +176,10 @@ class _Renderer(Writer):
     def _on_Read(self, statement: st.Read) -> None:
         self.names[statement.result] = self.let(statement.cell.dtype, self.names[statement.cell])
 
-    def _on_When(self, statement: st.When) -> None:
-        with self.block(f"if ({self.value(statement.condition)})"):
-            self._statements(statement.body)
-
-    @contextmanager
-    def _counting(
-        self, index: Expr, start: Expr, stop: Expr, step: Expr, *, is_rolled: bool = False
-    ) -> Iterator[str]:
-        i, (first, end, stride) = self.new_name("i"), map(self.value, (start, stop, step))
-        if is_rolled:
-            # NVRTC can hang while it unrolls a loop that holds others.
-            self.line("#pragma unroll 1")
-        with self.block(f"for (long long {i} = {first}; {i} < {end}; {i} += {stride})"):
-            self.names[index] = i
-            yield i
-
     def _on_Loop(self, loop: st.Loop) -> None:
         is_outer = any(hasattr(each, "body") for each in loop.body)
-        with self._counting(loop.index, loop.start, loop.stop, loop.step, is_rolled=is_outer):
-            self._statements(loop.body)
+        with self.counting(loop.index, loop.start, loop.stop, loop.step, _ROLLED * is_outer):
+            self.statements(loop.body)
 
     def _on_LaneLoop(self, loop: st.LaneLoop) -> None:
         batch = plan_batch(loop, self._width)
@@ -193,8 +190,8 @@ class _Renderer(Writer):
         if batch.size > 1:
             self._batched(loop, batch)
         else:
-            with self._counting(loop.base, loop.start, loop.stop - st.LANE, as_index(self._width)):
-                self._statements(loop.body)
+            with self.counting(loop.base, loop.start, loop.stop - st.LANE, as_index(self._width)):
+                self.statements(loop.body)
         self._is_divergent = False
         if batch.pack > 1:
             self._barrier()
@@ -214,7 +211,7 @@ class _Renderer(Writer):
                     self.line(f"{is_aligned} &= {address} % {nbytes} == 0;")
         stop = self.value(loop.stop)
         bounds = loop.start, loop.stop, as_index(span)
-        with self._counting(Expr("batch", "int64"), *bounds, is_rolled=True) as base:
+        with self.counting(Expr("batch", "int64"), *bounds, _ROLLED) as base:
             self.line(
                 f"const int left = ({stop} - {base} < {span} ? {stop} - {base} : {span}) - lane;"
             )
@@ -235,7 +232,7 @@ class _Renderer(Writer):
                 self._iterations(loop, batch, f"{base} + {shift}"),
                 self.block("" if is_harmless else f"if (whole || u * {width} < left)"),
             ):
-                self._statements(loop.body)
+                self.statements(loop.body)
             self._move(loop, batch, base, {each: arrays[each] for each in batch.stores})
             self._deferred = {}
 
@@ -318,9 +315,6 @@ class _Renderer(Writer):
 
     def _on_Barrier(self, statement: st.Barrier) -> None:
         self._barrier()
-
-    def _on_Poll(self, statement: st.Poll) -> None:
-        """Nothing interrupts a GPU."""
 
     def _on_Refuse(self, statement: st.Refuse) -> None:
         self.line(f"refused |= {self.value(statement.condition)};")

@@ -15,10 +15,9 @@ from tensorkit.graph.elementwise import copy
 from tensorkit.graph.joining import joined
 from tensorkit.graph.operator import Operator
 from tensorkit.graph.trace import Value
-from tensorkit.kernels.cpu.targets import running_target
 from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.operand import Operand
-from tensorkit.kernels.target import CUDA, Target
+from tensorkit.kernels.target import CUDA, Target, scheduled_target
 from tensorkit.operators.ops import Ops
 from tensorkit.operators.signatures.algebra import chen
 from tensorkit.operators.signatures.blocks import Form
@@ -100,7 +99,7 @@ def _cycles(target: Target, path: Value, form: Form, cut: _Cut, least: int) -> f
 
 def _best_cut(path: Value, form: Form, windows: Windows, dtype: str) -> _Cut:
     """A long path is cut further than its windows are, so that its pieces fill the lanes."""
-    target = CUDA if path.require_trace("signature").is_on_gpu else running_target()
+    target = CUDA if path.require_trace("signature").is_on_gpu else scheduled_target()
     least, most = windows.depth - 1, (_segments(path, form) // _SHORTEST_PIECE).bit_length() - 1
     most = 0 if windows.size or form.is_running else min(most, _MOST_HALVINGS[target.is_gpu])
     cuts = [

@@ -1,4 +1,4 @@
-"""`Writer`: the lines of one C function, and how it spells each scalar primitive."""
+"""`Writer`: the lines of one C function, and how every dialect spells expressions and loops."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ import itertools
 import math
 import struct
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 from tensorkit.core.dtypes import HALVES, ITEMSIZE
 from tensorkit.functional.expression import Expr, eager_arguments, walk
 from tensorkit.kernels import statements as st
 from tensorkit.kernels.emulation import emulate
-from tensorkit.kernels.target import CUDA
+from tensorkit.kernels.target import Target
 
-__all__ = ["HELPERS", "TYPES", "Writer", "stored_type"]
+__all__ = ["TYPES", "Writer", "stored_type"]
 
 TYPES = {
     "float32": "float",
@@ -32,25 +32,11 @@ _OPERATORS = {
     **{"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"},
     **{"lt": "<", "le": "<=", "eq": "==", "ne": "!="},
 }
-_FUNCTIONS = {"abs": "fabs", "mul_add": "fma"}
-_CASTS = {
-    ("bitcast", "float32", "int32"): "__float_as_int",
-    ("bitcast", "int32", "float32"): "__int_as_float",
-    ("bitcast", "float64", "int64"): "__double_as_longlong",
-    ("bitcast", "int64", "float64"): "__longlong_as_double",
-    ("convert", "float16", "float32"): "from_half",
-    ("convert", "float32", "float16"): "to_half",
-}
-# The definition of each function that is not built in. NVIDIA's header for float16 is slow to read.
-HELPERS = {
-    "from_half": """\
-__device__ inline float from_half(unsigned short x) {
-  float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y;
-}""",
-    "to_half": """\
-__device__ inline unsigned short to_half(float x) {
-  unsigned short y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
-}""",
+_BITCASTS = {
+    ("float32", "int32"): "float_as_int",
+    ("int32", "float32"): "int_as_float",
+    ("float64", "int64"): "double_as_longlong",
+    ("int64", "float64"): "longlong_as_double",
 }
 
 
@@ -59,17 +45,25 @@ def stored_type(dtype: str) -> str:
     return TYPES["uint8" if dtype == "bool" else dtype]
 
 
-def _literal(expr: Expr) -> str:
+def _literal(expr: Expr, prefix: str) -> str:
     if not expr.is_float:
         return f"({TYPES[expr.dtype]}){expr.data % 2**64}ULL" if expr.data < 0 else f"{expr.data}"
     if math.isfinite(expr.data):
         return f"{expr.data!r}{'f' * (expr.dtype == 'float32')}"
     (bits,) = struct.unpack("q", struct.pack("d", expr.data))
-    return f"__longlong_as_double({bits}LL)"
+    return f"{prefix}longlong_as_double({bits}LL)"
 
 
 class Writer:
-    """`names` holds the C text of each expression, variable and memory that is in scope."""
+    """`names` holds the C text of each expression, variable and memory that is in scope.
+
+    A dialect has a method for each kind of statement, named after it. Its functions that read
+    bits as another type begin with `prefix`, and `functions` names those that C's library lacks.
+    """
+
+    target: ClassVar[Target]
+    prefix: ClassVar[str]
+    functions: ClassVar[dict[str, str]]
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -102,7 +96,7 @@ class Writer:
         return self.names[root]
 
     def _compute(self, expr: Expr) -> str:
-        if (replacement := emulate(expr, CUDA)) is not None:
+        if (replacement := emulate(expr, self.target)) is not None:
             return self.value(replacement)
         if expr.op != "branch":
             return self.let(expr.dtype, self._spell(expr))
@@ -115,7 +109,7 @@ class Writer:
     def _spell(self, expr: Expr) -> str:
         op, kind, args = expr.op, TYPES[expr.dtype], [self.names[arg] for arg in expr.args]
         if op == "constant":
-            return _literal(expr)
+            return _literal(expr, self.prefix)
         if not args:
             raise st.out_of_scope(expr)
         if op in ("shl", "shr"):
@@ -127,7 +121,36 @@ class Writer:
             return f"{args[0]} {_OPERATORS[op]} {args[1]}"
         if op in ("select", "neg"):
             return "{} ? {} : {}".format(*args) if op == "select" else f"-{args[0]}"
+        dtypes = expr.args[0].dtype, expr.dtype
+        if op == "bitcast" and dtypes in _BITCASTS:
+            return f"{self.prefix}{_BITCASTS[dtypes]}({args[0]})"
+        if op == "convert" and "float16" in dtypes:
+            return f"{'to' if expr.dtype == 'float16' else 'from'}_half({args[0]})"
         if op in ("convert", "bitcast"):
-            return f"{_CASTS.get((op, expr.args[0].dtype, expr.dtype), f'({kind})')}({args[0]})"
-        name = expr.data if op == "library" else _FUNCTIONS.get(op, op)
+            return f"({kind})({args[0]})"
+        name = (
+            expr.data if op == "library" else "fabs" if op == "abs" else self.functions.get(op, op)
+        )
         return f"{name}{'f' * (expr.dtype == 'float32')}({', '.join(args)})"
+
+    def statements(self, block: Sequence[st.Statement]) -> None:
+        for statement in block:
+            getattr(self, f"_on_{type(statement).__name__}")(statement)
+
+    @contextmanager
+    def counting(
+        self, index: Expr, start: Expr, stop: Expr, step: Expr, pragma: str = ""
+    ) -> Iterator[str]:
+        i, (first, end, stride) = self.new_name("i"), map(self.value, (start, stop, step))
+        if pragma:
+            self.line(f"#pragma {pragma}")
+        with self.block(f"for (long long {i} = {first}; {i} < {end}; {i} += {stride})"):
+            self.names[index] = i
+            yield i
+
+    def _on_When(self, statement: st.When) -> None:
+        with self.block(f"if ({self.value(statement.condition)})"):
+            self.statements(statement.body)
+
+    def _on_Poll(self, statement: st.Poll) -> None:
+        """Only code that runs in the interpreter's process can be interrupted."""

@@ -1,0 +1,5 @@
+"""Models as C source."""
+
+from tensorkit.export.model import export_c
+
+__all__ = ["export_c"]
