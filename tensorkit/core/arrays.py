@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,8 +25,10 @@ __all__ = [
     "aligned_allocator",
     "aligned_array",
     "check_array",
+    "detached",
     "is_cupy_array",
     "is_torch_tensor",
+    "needs_gradient",
     "shared_array",
     "torch_array",
 ]
@@ -61,6 +63,23 @@ def aligned_array(shape: Sequence[int], dtype: str, *, zeroed: bool = False) -> 
 def is_torch_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def needs_gradient(operands: Iterable[Any]) -> bool:
+    """Whether PyTorch is following any of them, in either mode of its autograd."""
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    return any(
+        (each.requires_grad and torch.is_grad_enabled())
+        or torch.autograd.forward_ad.unpack_dual(each).tangent is not None
+        for each in operands
+        if isinstance(each, torch.Tensor)
+    )
+
+
+def detached(value: Any) -> Any:
+    """For a reader that sees to the gradient itself, or that needs only the shape."""
+    return value.detach() if is_torch_tensor(value) and value.requires_grad else value
 
 
 def is_cupy_array(value: object) -> bool:

@@ -63,6 +63,9 @@ class Formula:
                 f"{self.name}: promotion {self.promotion!r} is not one of {get_args(Promotion)}"
             )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Formula, (self.name, self.value, self.derivative, self.promotion, self.arity)
+
     def cost(self, dtypes: tuple[str, ...]) -> int:
         """About how many instructions it takes. `dtypes` are the operands', then the result's."""
         if dtypes not in self._costs:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import time
 import types
 from collections.abc import Callable, Hashable
@@ -66,12 +65,8 @@ class Compiled(Function):
             self._forget()
         return Function.__call__(self, *arguments, out=out)
 
-    def __reduce__(self) -> Any:
-        """By name if that leads here, as it does for a decorated function; else by the function."""
-        found: Any = sys.modules.get(self.__module__)
-        for part in getattr(self, "__qualname__", "").split("."):
-            found = getattr(found, part, None)
-        return super().__reduce__() if found is self else (Compiled, (self._function,))
+    def _parts(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (self._function,), {}
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from tensorkit.core.arrays import Array
+from tensorkit.core.arrays import Array, detached, needs_gradient
 from tensorkit.core.dtypes import FLOATS
 from tensorkit.core.errors import DTypeError
 from tensorkit.core.nesting import Structure, flatten, static_key, unflatten
+from tensorkit.core.pickling import Defined
 from tensorkit.core.views import unwrap
 from tensorkit.graph.gradient import gradients
 from tensorkit.graph.kinds import NUMBER, NUMPY, VIEW, as_arguments, as_output, kind_of, result_kind
@@ -42,7 +44,16 @@ class _Entry:
     `make` gives new results as the caller gets them. It is `None` if those need converting.
     """
 
-    __slots__ = ("captured", "captured_key", "make", "numbers", "plan", "run", "structure")
+    __slots__ = (
+        "captured",
+        "captured_key",
+        "gradient",
+        "make",
+        "numbers",
+        "plan",
+        "run",
+        "structure",
+    )
 
     def __init__(
         self,
@@ -56,6 +67,15 @@ class _Entry:
         self.structure = structure
         self.numbers = [each.number is not None for each in results]
         self.make: Callable[[], Any] | None = None
+        self.gradient: Any = None
+
+    def track(self, operands: Sequence[Any], arguments: tuple[Any, ...]) -> Any:
+        """The results as PyTorch's tensors, in its autograd."""
+        if self.gradient is None:
+            from tensorkit.graph.autograd import Gradient
+
+            self.gradient = Gradient(self.plan)
+        return unflatten(self.structure, self.gradient.track(operands, arguments))
 
     def make_direct(self, arguments: Sequence[Any]) -> None:
         kind, count = result_kind(arguments, arguments, self.plan.device), len(self.numbers)
@@ -88,7 +108,7 @@ def _describe_nothing(inputs: Any, out: Any, ints_by_value: Any) -> None:
     """Stands in for the launcher until the first call has loaded it."""
 
 
-class Function:
+class Function(Defined):
     """Something that is called on tensors and runs as a compiled program.
 
     `build(*inputs, **options)` says what it computes, from traced values. Its positional
@@ -145,9 +165,8 @@ class Function:
         """The kernels and the memory plan of this call, which is not run."""
         return self.plan(*inputs, out=out, **options).explain()
 
-    def __reduce__(self) -> Any:
-        """Pickles by name and copies as itself, as a Python function does."""
-        return getattr(self, "__qualname__", self.name)
+    def _parts(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (self.name, self._build), {}
 
     def __repr__(self) -> str:
         return f"<tensorkit {type(self).__name__} {self.name}>"
@@ -199,10 +218,17 @@ class Function:
             return trace.step(self._traced, inputs, options)
         outputs = self._outputs(out)
         entry, arguments = self._prepare(self._arguments(inputs, outputs), outputs, options)
+        if needs_gradient(operands := inputs + entry.captured):
+            if out is not None:
+                raise ValueError(
+                    f"{self.name}: a PyTorch tensor requires a gradient, which a result that is "
+                    "written in place or to out= would lose; take the result that it returns"
+                )
+            return entry.track(operands, arguments)
         if isinstance(out, (dict, list, tuple)):
             _check_keys(self.name, flatten(out)[1], entry.structure)
         elif out is None:
-            kind = result_kind(inputs + entry.captured, arguments, entry.plan.device)
+            kind = result_kind(operands, arguments, entry.plan.device)
             outputs = tuple([allocate() for allocate in entry.plan.allocators(kind)])
         if status := entry.run(arguments, outputs):
             raise entry.plan.refusal(status, arguments)
@@ -223,6 +249,7 @@ class Function:
         name = self.name
         if Value in map(type, inputs):
             next(each for each in inputs if type(each) is Value).require_trace(name)
+        inputs = list(map(detached, inputs)) if "torch" in sys.modules else inputs
         return as_arguments(inputs, name, outputs, others)
 
     def _outputs(self, out: Any) -> Any:

@@ -28,6 +28,7 @@ __all__ = [
     "KINDS",
     "NUMBER",
     "NUMPY",
+    "TORCH",
     "VIEW",
     "Deviceless",
     "Kind",
@@ -79,7 +80,7 @@ def _read_data(value: Any, operation: str) -> Array:
     """Lists, and what can only convert itself to an array, are copied."""
     try:
         return np.asarray(value)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise DTypeError(
             f"{operation}: cannot make an array of this {type(value).__name__}: {error}"
         ) from error
@@ -107,6 +108,15 @@ def _is_jax(value: Any) -> bool:
     return "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array)
 
 
+def _read_jax(array: Any, operation: str) -> Array:
+    if isinstance(array, sys.modules["jax"].core.Tracer):
+        raise DTypeError(
+            f"{operation}: needs an array's data, which jax.jit, jax.grad and jax.vmap do not "
+            "give; call it outside them, or through jax.pure_callback"
+        )
+    return shared_array(array, operation)
+
+
 def _to_jax(array: Array) -> Any:
     jax = sys.modules["jax"]
     if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
@@ -118,15 +128,16 @@ _DEVICELESS = (list, tuple, range, Deviceless)
 NUMPY = Kind(lambda value: type(value) in (np.ndarray, DeviceArray), _same, _same)
 VIEW = Kind(lambda value: type(value) is TensorView, _same, wrap, is_aligned=True)
 NUMBER = Kind(lambda x: isinstance(x, int | float | np.generic), _read_number, lambda x: x[()])
+TORCH = Kind(is_torch_tensor, torch_array, _to_torch, touch=_touch_torch)
 KINDS = [
     NUMPY,
     VIEW,
     NUMBER,
     Kind(lambda value: isinstance(value, _DEVICELESS), _read_data, _same, is_deviceless=True),
     Kind(lambda value: isinstance(value, np.ndarray), shared_array, _same),
-    Kind(is_torch_tensor, torch_array, _to_torch, touch=_touch_torch),
+    TORCH,
     Kind(is_cupy_array, shared_array, _to_cupy),
-    Kind(_is_jax, shared_array, _to_jax, is_aligned=True),
+    Kind(_is_jax, _read_jax, _to_jax, is_aligned=True),
 ]
 _BY_TYPE: dict[type, Kind] = {}
 

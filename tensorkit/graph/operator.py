@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, overload
 
@@ -28,6 +29,9 @@ class ScalarOp(Function):
         self.formula = formula
         for name in ("__doc__", "__module__", "__qualname__"):
             setattr(self, name, getattr(formula.value, name, formula.name))
+
+    def _parts(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (self.formula,), {}
 
     def _traced(self, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if not all(type(each) in (bool, int, float) for each in inputs):
@@ -91,6 +95,7 @@ class Operator(Function):
         shape: Callable[..., TensorSpec | tuple[TensorSpec, ...]],
         kernel: Callable[..., Launch | Iterable[Launch]],
         backward: Callable[..., Any] | None = None,
+        doc: str | None = None,
     ) -> None:
         parameters = inspect.signature(shape).parameters.values()
         defaults = {
@@ -119,3 +124,10 @@ class Operator(Function):
             return results[0] if isinstance(described, TensorSpec) else tuple(results)
 
         super().__init__(name, build)
+        self.__qualname__, self.__doc__ = name, doc or shape.__doc__
+        # As for a named tuple, this is where pickle will look for it.
+        self.__module__ = sys._getframe(1).f_globals.get("__name__", "__main__")
+        self._rules = {"shape": shape, "kernel": kernel, "backward": backward, "doc": doc}
+
+    def _parts(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (self.name,), self._rules

@@ -46,7 +46,7 @@ class Plan:
         checks: Sequence[Check] | None = None,
     ) -> None:
         self.operation, self.results = operation, results
-        self._trace = trace
+        self.trace = trace
         self.device = device = common_device(operation, arguments, outputs or ())
         checks = trace.checks if checks is None else checks
         first = len(arguments)
@@ -99,7 +99,7 @@ class Plan:
         check = next(each for each in origin.members if isinstance(each, Check))
         arguments = tuple(map(unwrap, arguments))
         nodes = [check.inputs[0], check.witness]
-        search = Plan(self.operation, self._trace, nodes, arguments, None, checks=())
+        search = Plan(self.operation, self.trace, nodes, arguments, None, checks=())
         is_bad, witness = found = tuple(make() for make in search.allocators(NUMPY))
         search.run(arguments, found)
         first = np.argmax(moved(is_bad, "cpu", self.operation))

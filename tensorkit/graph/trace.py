@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tensorkit.core.arithmetic import Arithmetic
-from tensorkit.core.arrays import check_array
+from tensorkit.core.arrays import check_array, detached
 from tensorkit.core.cuda.memory import DeviceArray
 from tensorkit.core.dtypes import dtype_name, number_dtype, numpy_dtype
 from tensorkit.core.indexing import resolve_shape
@@ -85,7 +85,7 @@ class Trace:
         if id(operand) in self.aliases:
             return self.aliases[id(operand)]
         if id(operand) not in self.captured:
-            array = as_argument(operand, operation)
+            array = as_argument(detached(operand), operation)
             check_array(unwrap(array), operation)
             self.captured[id(operand)] = operand, self.argument(array)
         return self.captured[id(operand)][1]

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
+import sys
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tensorkit.core.arrays import Array
+from tensorkit.core.arrays import Array, detached, is_torch_tensor
 from tensorkit.core.cuda.context import recording
 from tensorkit.core.cuda.memory import DeviceArray
 from tensorkit.core.nesting import static_key
@@ -56,6 +58,7 @@ class Watch:
                 self._contents = {id(x): (x, _values(x).tobytes()) for x in readable}
             else:
                 self._watch_contents(reach, traces, earlier)
+                self._watch_autograd(reach, traces)
         except (ValueError, RuntimeError):  # A tensor that cannot be read.
             self._is_blind = True
 
@@ -108,6 +111,17 @@ class Watch:
             elif rewrites < _REWRITES_TO_CLEAR:
                 self._contents[id(tensor)] = tensor, _values(array).tobytes()
 
+    def _watch_autograd(self, reach: Reach, traces: Sequence[Sequence[Any]]) -> None:
+        """What PyTorch computed during a trace has a history that serves one gradient; or it has
+        none, for reasons that may change."""
+        known = {id(each): each for each in reach.tensors if is_torch_tensor(each)}
+        computed = [x for each in traces for x in each if is_torch_tensor(x) and id(x) not in known]
+        if computed:
+            self._is_blind |= any(each.grad_fn is not None for each in computed)
+            reads = [functools.partial(getattr, x, "requires_grad") for x in known.values()]
+            reads.append(sys.modules["torch"].is_grad_enabled)
+            self._bindings += [(read, read()) for read in reads]
+
     def _rewrites_of(self, tensor: Any) -> int:
         """How often most of `tensor` has changed, counting a change since this watch began."""
         count = self._rewrites.get(id(tensor), (None, 0))[1]
@@ -123,7 +137,7 @@ class Watch:
 def _memory(tensor: Any) -> Array:
     if type(tensor) is np.ndarray:
         return tensor
-    array: Array = unwrap(as_argument(tensor, "compile"))
+    array: Array = unwrap(as_argument(detached(tensor), "compile"))
     return array
 
 

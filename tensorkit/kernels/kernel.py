@@ -10,6 +10,7 @@ from typing import Any
 
 from tensorkit.core.dtypes import FLOATS
 from tensorkit.core.nesting import flatten, map_nested, static_key
+from tensorkit.core.pickling import Defined
 from tensorkit.functional.expression import Expr, constant
 from tensorkit.kernels.language import Builder, Tensor
 from tensorkit.kernels.operand import Operand
@@ -19,7 +20,7 @@ from tensorkit.kernels.target import CUDA, Target
 __all__ = ["Kernel", "Launch", "kernel"]
 
 
-class Kernel:
+class Kernel(Defined):
     """A function `(k, *arguments, **constants)` that builds a loop nest with the `Builder` k.
 
     Calling it with operands and numbers, in lists if need be, gives a `Launch`. Machine code is
@@ -34,6 +35,9 @@ class Kernel:
 
     def __call__(self, *arguments: Any, **constants: Any) -> Launch:
         return Launch(self, arguments, constants)
+
+    def _parts(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (self.function,), {}
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name}>"

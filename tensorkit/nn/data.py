@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkit.core.arrays import Array, check_array
+from tensorkit.core.arrays import Array, check_array, detached
 from tensorkit.core.dtypes import DTYPES, FLOATS
 from tensorkit.core.errors import DTypeError
 from tensorkit.core.storage import moved
@@ -147,8 +147,8 @@ def as_series(
 def example_of(operation: str, given: Any) -> Array:
     """Data of the shape to build for. Of a list of series, that is the longest alone."""
     if items := series_of(operation, given, None, 1):
-        return as_data(operation, "x", max(items, key=len))[None]
-    return as_data(operation, "x", given)
+        return as_data(operation, "x", detached(max(items, key=len)))[None]
+    return as_data(operation, "x", detached(given))
 
 
 def as_samples(

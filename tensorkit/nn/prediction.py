@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensorkit.core import storage
-from tensorkit.core.arrays import Array
-from tensorkit.graph.function import remember
+from tensorkit.core.arrays import Array, needs_gradient
+from tensorkit.graph.function import Function, remember
 from tensorkit.graph.kinds import kind_of
 from tensorkit.graph.routine import Routine
 from tensorkit.graph.trace import Value
@@ -26,7 +27,7 @@ from tensorkit.nn.building import (
 from tensorkit.nn.component import Revision
 from tensorkit.nn.data import as_series, items_of, not_finite
 from tensorkit.nn.passes import Pass
-from tensorkit.operators.ragged import over_series
+from tensorkit.operators.ragged import as_lengths, is_listed, over_series, series_of
 
 if TYPE_CHECKING:
     from tensorkit.nn.layer import Layer
@@ -80,10 +81,31 @@ class Predictor:
         if is_plain and (variant := self._routine.known(inputs := (given,))):
             variant.run(inputs, (result := variant.allocators[0](),))
             return result
+        if needs_gradient(given if is_listed(given) else (given,)):
+            return self._with_gradient(given, lengths)
         if items := items_of("predict", "x", given, lengths, self._model._columns):
             return self._of_list(items, kind_of((next(iter(given)),)).wrap)
         x, lengths = as_series("predict", given, lengths, self._model._columns)
         return kind_of((given,)).wrap(self.outputs(x, lengths)[0])
+
+    @functools.cached_property
+    def _as_operator(self) -> Function:
+        def build(x: Value, *lengths: Value) -> list[Value]:
+            lift = x.require_trace("predict").lift
+            state = {each: lift(each.view, "predict") for each in self._model._tensors().values()}
+            return inference(self._model, state, x, *lengths)
+
+        return Function("predict", build)
+
+    def _with_gradient(self, given: Any, lengths: Any) -> Any:
+        """In one piece, as an operator that joins PyTorch's autograd."""
+
+        def run(x: Any, lengths: Any, *_: Any) -> tuple[Any, Any]:
+            others = () if lengths is None else (as_lengths("predict", lengths),)
+            return (*self._as_operator(x, *others), None)[:2]  # type: ignore[return-value]
+
+        items = series_of("predict", given, lengths, 1)
+        return over_series("predict", items, run) if items else run(given, lengths)[0]
 
     def _of_list(self, items: list[Array], wrap: Callable[[Array], Any]) -> Any:
         def of_group(x: Array, lengths: Array, group: Array) -> tuple[Array, Any]:

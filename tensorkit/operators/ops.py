@@ -54,6 +54,9 @@ class OpsTable:
         """The names of the ops, in snake case."""
         return iter(self._ops)
 
+    def __reduce__(self) -> Any:
+        return "Ops" if self._dtype is None else (_typed_table, (self._dtype,))
+
     def __repr__(self) -> str:
         return "Ops" if self._dtype is None else f"Ops[{self._dtype!r}]"
 
@@ -88,4 +91,6 @@ def _typed(op: Function, dtype: str) -> Function:
     def build(*inputs: Value, **options: Any) -> Any:
         return op(*map(admit, inputs), **options)
 
-    return ScalarOp(op.formula, build) if isinstance(op, ScalarOp) else Function(name, build)
+    typed = ScalarOp(op.formula, build) if isinstance(op, ScalarOp) else Function(name, build)
+    vars(typed)["__reduce__"] = lambda: (getattr, (_typed_table(dtype), op.name))
+    return typed

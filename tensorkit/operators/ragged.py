@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorkit.core import storage
-from tensorkit.core.arrays import Array
+from tensorkit.core.arrays import Array, detached, is_torch_tensor, needs_gradient
 from tensorkit.core.views import unwrap
 from tensorkit.graph.kinds import Deviceless, as_argument, kind_of
 from tensorkit.graph.trace import Value, current_trace
@@ -55,9 +55,9 @@ def series_of(operation: str, given: Any, lengths: Any, rank: int) -> list[Any] 
                 "(steps, channels); use x[:, None] for one channel"
             )
         return None
-    # NumPy would not look at the names of a frame's columns, and cannot read a GPU.
+    # NumPy would not look at the names of a frame's columns, and keeps no GPU's memory or gradient.
     is_plain = not (is_objects or hasattr(items[0], "columns") or _is_on_gpu(items[0]))
-    if is_plain and is_even:
+    if is_plain and is_even and not needs_gradient(items):
         return None
     if lengths is not None or current_trace.get() is not None:
         raise ValueError(
@@ -86,7 +86,7 @@ def _is_on_gpu(item: Any) -> bool:
 def _arrays(operation: str, items: Sequence[Any], shortest: int = 1) -> list[Array]:
     if len(names := {tuple(each.columns) for each in items if hasattr(each, "columns")}) > 1:
         raise ValueError(f"{operation}: the frames need the same columns in one order, not {names}")
-    arrays = [unwrap(as_argument(each, operation)) for each in items]
+    arrays = [unwrap(as_argument(detached(each), operation)) for each in items]
     for number, each in enumerate(arrays):
         if len(each) < shortest or each.shape[1:] != arrays[0].shape[1:]:
             raise ValueError(
@@ -101,10 +101,13 @@ def padded(operation: str, items: Sequence[Any], shortest: int = 1) -> tuple[Arr
     lengths, on the host."""
     arrays = _arrays(operation, items, shortest)
     lengths = np.array(list(map(len, arrays)))
-    steps = np.concatenate([storage.moved(each, "cpu", operation) for each in arrays])
     ends = lengths.cumsum()[:, None]
-    whole = steps[np.minimum(ends - lengths[:, None] + np.arange(lengths.max()), ends - 1)]
-    return storage.moved(whole, storage.device_of(arrays[0]), operation), lengths
+    places = np.minimum(ends - lengths[:, None] + np.arange(lengths.max()), ends - 1)
+    if needs_gradient(items):
+        torch = sys.modules["torch"]
+        return torch.cat(list(map(torch.as_tensor, items)))[places], lengths
+    steps = np.concatenate([storage.moved(each, "cpu", operation) for each in arrays])
+    return storage.moved(steps[places], storage.device_of(arrays[0]), operation), lengths
 
 
 def over_series(
@@ -123,14 +126,18 @@ def over_series(
     padding = (len(arrays) * lengths.max() - 2 * lengths.sum()) * arrays[0][:1].size
     classes = np.frexp(lengths)[1] * (padding > _LITTLE_PADDING)
     results: list[Any] = [None] * len(arrays)
+    items = items if needs_gradient(items) else arrays
     for group in (groups := [np.flatnonzero(classes == each) for each in np.unique(classes)]):
-        result, counts = run(*padded(operation, [arrays[i] for i in group]), group)
+        result, counts = run(*padded(operation, [items[i] for i in group.tolist()]), group)
+        wrap = sys.modules["torch"].as_tensor if is_torch_tensor(result) else wrap
         if counts is None and len(groups) == 1:
             return wrap(result)
         for row, i in enumerate(group):
             results[i] = result[row, ...] if counts is None else result[row, : max(counts[row], 0)]
     if counts is not None:
         return list(map(wrap, results))
+    if any(map(is_torch_tensor, results)):
+        return sys.modules["torch"].stack(list(map(wrap, results)))
     whole = np.stack([storage.moved(each, "cpu", operation) for each in results])
     return wrap(storage.moved(whole, storage.device_of(result), operation))
 

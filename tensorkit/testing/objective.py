@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkit.core.arrays import Array, check_array
+from tensorkit.core.arrays import Array, check_array, detached
 from tensorkit.core.devices import check_device
 from tensorkit.core.nesting import flatten, unflatten
 from tensorkit.core.storage import device_of, moved
@@ -31,8 +31,7 @@ def _paths(nested: Any, prefix: str) -> Iterator[str]:
 
 
 def _memory(tensor: Any) -> Array:
-    detached = tensor.detach() if getattr(tensor, "requires_grad", False) else tensor
-    array: Array = unwrap(as_argument(detached, _NAME))
+    array: Array = unwrap(as_argument(detached(tensor), _NAME))
     check_array(array, _NAME)
     return array
 

@@ -314,7 +314,7 @@ def test_pytorch_tensors_in_both_directions(torch_stream, cupy):
     assert tk.view(tk.cast(result, "bfloat16")).tolist() == (2 * X.T).tolist()
 
 
-def test_a_pytorch_tensor_that_requires_a_gradient_is_refused(torch_stream, gpu):
+def test_a_pytorch_tensor_that_requires_a_gradient_is_not_viewed(torch_stream, gpu):
     tensor = torch.from_dlpack(gpu(X)).requires_grad_()
     with pytest.raises(ValueError, match="requires a gradient"):
-        Ops.neg(tensor)
+        tk.view(tensor)

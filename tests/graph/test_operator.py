@@ -145,7 +145,7 @@ def test_what_a_kind_cannot_do_is_refused():
         Ops.neg(jnp.ones(3), out=jnp.ones(3))
     parameter = torch.ones(3, requires_grad=True)
     with pytest.raises(ValueError, match="requires a gradient"):
-        Ops.neg(parameter)
+        Ops.neg(parameter, out=torch.ones(3))
     with torch.no_grad():
         assert Ops.neg(parameter).tolist() == [-1, -1, -1]
 

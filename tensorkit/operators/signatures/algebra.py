@@ -159,7 +159,10 @@ def _logarithm(x: Value, channels: int, degree: int) -> Any:
 
 @functools.lru_cache(maxsize=32)
 def _tables(device: str, make: Callable[..., Any], *arguments: Any) -> list[Array]:
-    return [storage.moved(each, device, "log_signature") for each in make(*arguments)]
+    tables = [storage.moved(each, device, "log_signature") for each in make(*arguments)]
+    for each in tables:
+        each.flags.writeable = False
+    return tables
 
 
 def _tables_for(x: Value, make: Callable[..., Any], *arguments: Any) -> list[Value]:
