@@ -51,7 +51,8 @@ __all__ = sorted(_MODULE_OF.keys() - {"compile"})
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
+    # `dir` leaves out what needs an extra, since tools import all that it lists.
+    if name in (*_SUBMODULES, "estimators"):
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

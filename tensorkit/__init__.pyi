@@ -1,4 +1,5 @@
 import tensorkit.checked as checked  # noqa: F401
+import tensorkit.estimators as estimators  # noqa: F401
 import tensorkit.flat as flat  # noqa: F401
 import tensorkit.nn as nn  # noqa: F401
 import tensorkit.testing as testing  # noqa: F401

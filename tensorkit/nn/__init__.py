@@ -16,8 +16,8 @@ from tensorkit.nn.layers import (
 )
 from tensorkit.nn.lbfgs import LBFGS
 from tensorkit.nn.levenberg import LevenbergMarquardt
-from tensorkit.nn.losses import Huber
-from tensorkit.nn.normalization import BatchNorm, LayerNorm, Standardize
+from tensorkit.nn.losses import CrossEntropy, Huber
+from tensorkit.nn.normalization import BatchNorm, LayerNorm, Rescale, Standardize
 from tensorkit.nn.paths import LogSignature, Signature, TransformPath
 from tensorkit.nn.recurrent import GRU, LSTM, Recurrent
 from tensorkit.nn.saving import load
@@ -35,6 +35,7 @@ __all__ = [
     "BatchNorm",
     "Conv1d",
     "CosineDecay",
+    "CrossEntropy",
     "Dense",
     "Dropout",
     "Embedding",
@@ -52,6 +53,7 @@ __all__ = [
     "MultiHeadAttention",
     "PReLU",
     "Recurrent",
+    "Rescale",
     "Residual",
     "Sequential",
     "Signature",

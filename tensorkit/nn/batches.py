@@ -128,7 +128,8 @@ class Sweep:
                 self._name, build, self._state, self._identity and (self._identity, key)
             )
             remember(self._routines, key, routine)
-        return routine.variant((rows.order, *rows.columns, *tables))
+        # Only strides matter to the gather, so one plan serves any number of rows.
+        return routine.variant(tuple(each[:2] for each in (rows.order, *rows.columns, *tables)))
 
     def over(self, rows: Rows, batch_size: int, *tables: Array) -> Callable[..., float]:
         """What runs the sweep and gives its total. It takes a function to tell of its progress."""

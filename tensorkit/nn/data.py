@@ -26,6 +26,7 @@ __all__ = [
     "as_data",
     "as_samples",
     "as_series",
+    "as_weights",
     "column_names",
     "example_of",
     "in_order",
@@ -168,11 +169,11 @@ def as_samples(
             f"{operation}: x has shape {x.shape} and y has {y.shape}; they need the same number "
             "of rows, and at least one"
         )
-    weights = None if weights is None else _as_weights(operation, weights, count)
+    weights = None if weights is None else as_weights(operation, weights, count)
     return Samples(x, y, weights, lengths, target_lengths)
 
 
-def _as_weights(operation: str, given: Any, count: int) -> Array:
+def as_weights(operation: str, given: Any, count: int) -> Array:
     weights = moved(as_data(operation, "sample_weight", given), "cpu", operation)
     if weights.shape not in ((count,), (count, 1)):
         raise ValueError(

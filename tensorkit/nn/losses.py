@@ -15,7 +15,7 @@ from tensorkit.nn.data import place, require_finite
 from tensorkit.operators.ops import Ops
 from tensorkit.operators.reductions import log_softmax
 
-__all__ = ["Huber", "Loss", "Squared", "as_loss"]
+__all__ = ["CrossEntropy", "Huber", "Loss", "Squared", "as_loss"]
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
@@ -96,9 +96,15 @@ class BinaryCrossEntropy(_OfProbabilities):
 
 
 class CrossEntropy(_OfProbabilities):
-    """Of logits on the last axis, against class indices or against probabilities."""
+    """Of logits on the last axis, against class indices or against probabilities.
+
+    `label_smoothing` is the share of each target that is spread evenly over all classes.
+    """
 
     name = "cross_entropy"
+
+    def __init__(self, label_smoothing: float = 0.0) -> None:
+        self.label_smoothing = real(label_smoothing, "CrossEntropy", "label_smoothing", "[0, 1]")
 
     def target(self, operation: str, output: Value, y: Value) -> Value:
         shape = tuple(output.shape)
@@ -127,7 +133,10 @@ class CrossEntropy(_OfProbabilities):
     def values(self, output: Value, target: Value) -> Any:
         logs = log_softmax(output)
         terms = logs if target.node.dtype == "bool" else logs * target
-        return -Ops.sum_reduce(Ops.if_then_else(target, terms, 0), -1, keepdims=True)
+        terms = Ops.if_then_else(target, terms, 0)
+        if share := self.label_smoothing:
+            terms = (1 - share) * terms + share / output.shape[-1] * logs
+        return -Ops.sum_reduce(terms, -1, keepdims=True)
 
 
 class Custom(Loss):

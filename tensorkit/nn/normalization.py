@@ -19,7 +19,7 @@ from tensorkit.operators.ops import Ops
 from tensorkit.operators.reductions import mean
 from tensorkit.operators.scalar import cast
 
-__all__ = ["BatchNorm", "LayerNorm", "Standardize"]
+__all__ = ["BatchNorm", "LayerNorm", "Rescale", "Standardize"]
 
 # A deviation of this many roundings of the mean, or fewer, is noise.
 _ROUNDINGS = 8
@@ -99,6 +99,20 @@ class BatchNorm(_Norm):
     def _follow(self, centre: Any, variance: Any) -> None:
         self.mean += self.momentum * (centre - self.mean)
         self.variance += self.momentum * (variance - self.variance)
+
+
+class Rescale(Layer):
+    """x * scale + offset, which takes a model's outputs back to their own units, in float64.
+
+    Both have a number for each channel. They are not trained: assign them once it is built.
+    """
+
+    def setup(self, shape: Shape) -> None:
+        self.scale = self.statistic(channels(self, shape), 1, "float64")
+        self.offset = self.statistic(shape[-1], 0, "float64")
+
+    def forward(self, x: Any) -> Any:
+        return x * self.scale + self.offset
 
 
 class Standardize(Layer):

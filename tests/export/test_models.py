@@ -17,6 +17,7 @@ TABLES = {
     "dense": lambda: [nn.Dense(37, "relu"), nn.Dense(300, "tanh"), nn.Dense(1)],
     "softmax": lambda: [nn.Dense(4, "softmax"), nn.Dense(40, "log_softmax", use_bias=False)],
     "norms": lambda: [nn.Standardize(), nn.BatchNorm(), nn.Dense(20), nn.LayerNorm()],
+    "units": lambda: [nn.Dense(2), nn.Rescale(), nn.Dense(2)],
     "others": lambda: [nn.PReLU(), nn.Dropout(), nn.Residual(nn.Dense(5, "gelu")), nn.Flatten()],
     "long sums": lambda: [nn.Dense(1100), nn.Dense(3)],
 }

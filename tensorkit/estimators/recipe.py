@@ -1,0 +1,83 @@
+"""The network and the training that an estimator chooses from the shape of its data."""
+
+from __future__ import annotations
+
+import copy
+import math
+import numbers
+from typing import Any
+
+from tensorkit import nn
+from tensorkit.core.nesting import flatten
+from tensorkit.operators.signatures.public import signature_length
+
+__all__ = [
+    "as_body",
+    "batch_size",
+    "epochs",
+    "has_only_units",
+    "label_smoothing",
+    "series_features",
+    "weight_decay",
+]
+
+_HIDDEN = 64, 32
+# A signature's degree and its windows are raised while it has no more features than this.
+_FEATURES = 500
+_MOST_AT_DEGREE_2 = 10_000
+
+
+def as_body(operation: str, layers: Any) -> list[nn.Layer]:
+    """Copies, so that fitting leaves an estimator's parameters as they were."""
+    layers = _HIDDEN if layers is None else copy.deepcopy(layers)
+    parts = layers if isinstance(layers, list | tuple) else [layers]
+    if not all(isinstance(each, numbers.Integral | str) or callable(each) for each in parts):
+        raise ValueError(
+            f"{operation}: layers must be a layer, or a list of layers, functions and numbers of "
+            f"units, not {layers!r}"
+        )
+    made = [nn.Dense(x, "silu") if isinstance(x, numbers.Integral) else x for x in parts]  # type: ignore[arg-type]
+    return list(nn.Sequential(made).layers)
+
+
+def has_only_units(layers: Any) -> bool:
+    """Whether it leaves open what to do with the steps of a series."""
+    return layers is None or all(isinstance(x, numbers.Integral) for x in flatten(layers)[0])
+
+
+def series_features(channels: int) -> list[nn.Layer]:
+    """Signatures. With few channels there is room for lead-lag, which sees how rough a series is,
+    and for its parts."""
+    flags = {"time_aug": True, "lead_lag": channels <= 3}
+    sizes = {degree: signature_length(channels, degree, **flags) for degree in (1, 2, 3)}
+    degree = 3 if sizes[3] <= _FEATURES else 2 if sizes[2] <= _MOST_AT_DEGREE_2 else 1
+    levels = min(4, max(1, (_FEATURES // sizes[degree] + 1).bit_length() - 1))
+    options: Any = {"basepoint": True, "dyadic": levels if levels > 1 else None, **flags}
+    return [nn.Signature(degree, **options), nn.Standardize()]
+
+
+def batch_size(rows: int) -> int:
+    """Near the root of the number of rows."""
+    return min(max(1 << round(math.log2(rows) / 2), 32), 256)
+
+
+def epochs(rows: int, batch: int) -> int:
+    steps = max(45 * math.sqrt(rows), 400)
+    return max(round(steps / math.ceil(rows / batch)), 5)
+
+
+def weight_decay(rows: int, features: int, outputs: int, batch: int) -> float:
+    """Adam divides by the size of its gradients, so a decay that is decoupled from them weighs
+    more the noisier the targets are. It only has to grow with the features for each
+    target."""
+    return _rounded(min(3, 6 * features / rows * math.sqrt(max(batch, 32) / outputs)))
+
+
+def label_smoothing(rows: int, classes: int) -> float:
+    """As if each class had four more rows, spread over all the others."""
+    return _rounded(min(0.1, 4 * classes / rows))
+
+
+def _rounded(setting: float) -> float:
+    """To a power of the root of 2, so that data sets of like sizes share their programs."""
+    return float(2 ** (round(2 * math.log2(setting)) / 2))

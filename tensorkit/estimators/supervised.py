@@ -1,0 +1,207 @@
+"""`Classifier` and `Regressor`: a network with its scaling and its training, as an estimator."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.class_weight import compute_sample_weight
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, column_or_1d
+
+from tensorkit import nn
+from tensorkit.core.arrays import Array
+from tensorkit.core.shape import integer
+from tensorkit.estimators import recipe
+from tensorkit.estimators.inputs import Reader
+from tensorkit.estimators.rows import canonical, in_whole_batches
+from tensorkit.nn.building import rehearse
+from tensorkit.nn.data import Samples, as_weights
+from tensorkit.nn.parameter import write
+from tensorkit.operators.reductions import log_softmax
+
+__all__ = ["Classifier", "Regressor"]
+
+
+@dataclass(eq=False, repr=False)
+class _Network(Reader):
+    """What the two share. A setting that is `None` is chosen from the shape of the data."""
+
+    layers: Any = None
+    _: KW_ONLY
+    epochs: int | None = None
+    batch_size: int | None = None
+    learning_rate: float = 0.02
+    weight_decay: float | None = None
+    optimizer: Any = None
+    validation: float | None = None
+    patience: int | None = None
+    standardize: bool = True
+    device: str = "cpu"
+    random_state: Any = None
+    verbose: bool = False
+
+    def _targets(self, y: Any) -> tuple[Array, Any]:
+        """As numbers, and the weight that each row has for its target."""
+        raise NotImplementedError
+
+    def _learn(self, body: list[nn.Layer], samples: Samples, batch: int) -> nn.Layer:
+        """The trained model, which is `body` and a head."""
+        raise NotImplementedError
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Trains a new network on a table, or on series in a 3-D array or a list."""
+        operation = f"{type(self).__name__}.fit"
+        if y is None:
+            raise ValueError(f"{operation}: requires y to be passed, but the target y is None")
+        body = recipe.as_body(operation, self.layers)
+        inner = (layer for each in body for layer in each.named_layers().values())
+        has_tokens = any(isinstance(each, nn.Embedding) for each in inner)
+        x, lengths = self._training_inputs(X, has_tokens=has_tokens)
+        y, weights = self._targets(y)
+        if len(y) != len(x):
+            raise ValueError(
+                f"{operation}: X has {len(x)} samples and y has {len(y)}; they must be as many"
+            )
+        given = np.ones(len(x)) if sample_weight is None else sample_weight
+        if not (weights := weights * as_weights(operation, given, len(x))).any():
+            raise ValueError(f"{operation}: every sample weight is zero")
+        rows, weights = canonical([x, y, *([] if lengths is None else [lengths])], weights)
+        batch = recipe.batch_size(len(rows)) if self.batch_size is None else self.batch_size
+        batch = min(integer(batch, operation, "batch_size", minimum=1), len(rows))
+        if self.validation is None:
+            rows, weights = in_whole_batches(rows, weights, batch)
+        samples = Samples(x[rows], y[rows], weights, None if lengths is None else lengths[rows])
+
+        self._seed = check_random_state(self.random_state).randint(2**31 - 1)
+        if x.ndim == 3 and recipe.has_only_units(self.layers):
+            body = recipe.series_features(x.shape[-1]) + body
+        body = [nn.Standardize()] * (self.standardize and not has_tokens) + body
+        if x.ndim == 3 or has_tokens:
+            front = nn.Sequential(body).build(x, seed=self._seed)
+            body += [nn.MeanPool()] * (rehearse(front, x).outputs[front].ndim == 3)
+        model = self._learn(body, samples, batch)
+        model._columns = self._names
+        self.model_ = model
+        return self
+
+    def _train(
+        self, model: nn.Layer, loss: Any, samples: Samples, batch: int, outputs: int
+    ) -> None:
+        name, rows = type(self).__name__, len(samples.x)
+        epochs = recipe.epochs(rows, batch) if self.epochs is None else self.epochs
+        epochs = integer(epochs, name, "epochs", minimum=1)
+        if (decay := self.weight_decay) is None:
+            decay = recipe.weight_decay(rows, samples.x.shape[-1], outputs, batch)
+        optimizer = self.optimizer
+        if optimizer is None:
+            optimizer = nn.Adam(
+                nn.CosineDecay(self.learning_rate, epochs=epochs), weight_decay=decay
+            )
+        self.history_ = nn.Trainer(model.to(self.device), loss, optimizer, seed=self._seed).fit(
+            samples.x,
+            samples.y,
+            epochs=epochs,
+            batch_size=batch,
+            validation=self.validation,
+            patience=self.patience,
+            sample_weight=samples.weights,
+            lengths=samples.lengths,
+            progress=self.verbose,
+        )
+
+
+@dataclass(eq=False, repr=False)
+class Classifier(ClassifierMixin, _Network):  # type: ignore[misc]
+    """A neural network for labels of any kind, which needs no scaling and no settings.
+
+    `layers` is the body: numbers of units, or any `nn` layers. The scaling goes before it and the
+    head after it. Once fitted, `model_` gives a logit for each of `classes_`.
+
+    >>> from sklearn.datasets import load_iris
+    >>> iris = load_iris()
+    >>> names = iris.target_names[iris.target]
+    >>> print(Classifier(random_state=0).fit(iris.data, names).predict([[5, 3.5, 1.4, 0.2]]))
+    ['setosa']
+    """
+
+    _: KW_ONLY
+    class_weight: Any = None
+    label_smoothing: float | None = None
+
+    def _targets(self, y: Any) -> tuple[Array, Any]:
+        labels = column_or_1d(y, warn=True)
+        check_classification_targets(labels)
+        self.classes_, indices = np.unique(labels, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError(
+                f"Classifier.fit: y has {len(self.classes_)} class, {self.classes_.tolist()}, but "
+                "needs two or more"
+            )
+        has_weights = self.class_weight is not None
+        return indices, compute_sample_weight(self.class_weight, labels) if has_weights else 1
+
+    def _learn(self, body: list[nn.Layer], samples: Samples, batch: int) -> nn.Layer:
+        count = len(self.classes_)
+        if (smoothing := self.label_smoothing) is None:
+            smoothing = recipe.label_smoothing(len(samples.x), count)
+        model = nn.Sequential(*body, nn.Dense(count))
+        self._train(model, nn.CrossEntropy(smoothing), samples, batch, count - 1)
+        return model
+
+    def predict(self, X: Any) -> Any:
+        """The likeliest class of each sample."""
+        x = self._inputs("predict", X)
+        return self.classes_[self.model_.predict(x).argmax(1)]
+
+    def predict_log_proba(self, X: Any) -> Any:
+        x = self._inputs("predict_proba", X)
+        return log_softmax(self.model_.predict(x).astype(np.float64))
+
+    def predict_proba(self, X: Any) -> Any:
+        """A row for each sample, with the probability of each of `classes_`."""
+        return np.exp(self.predict_log_proba(X))
+
+
+@dataclass(eq=False, repr=False)
+class Regressor(RegressorMixin, _Network):  # type: ignore[misc]
+    """A neural network for one target or several, which needs no scaling and no settings.
+
+    `layers` is as for `Classifier`. `loss` sees targets that are scaled to a deviation of 1. Once
+    fitted, `model_` gives them in their own units.
+
+    >>> x = np.linspace(0, 1, 100)[:, None]
+    >>> Regressor(random_state=0).fit(x, 1e6 + 50 * x[:, 0]).predict([[0.5]]).round()
+    array([1000025.])
+    """
+
+    _: KW_ONLY
+    loss: Any = "mse"
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def _targets(self, y: Any) -> tuple[Array, Any]:
+        y = check_array(y, ensure_2d=False, dtype=np.float64, estimator=self, input_name="y")
+        self._target_shape = y.shape[1:]
+        return y.reshape(len(y), -1), 1
+
+    def _learn(self, body: list[nn.Layer], samples: Samples, batch: int) -> nn.Layer:
+        centre, deviation = samples.y.mean(0), samples.y.std(0)
+        scaled = (samples.y - centre) / np.where(deviation > 0, deviation, 1)
+        model = nn.Sequential(*body, nn.Dense(len(centre)))
+        self._train(model, self.loss, replace(samples, y=scaled), batch, 1)
+        whole = nn.Sequential(*model.layers, units := nn.Rescale()).build(samples.x)
+        write(units.scale, deviation)
+        write(units.offset, centre)
+        return whole
+
+    def predict(self, X: Any) -> Any:
+        """The targets of each sample, in float64."""
+        x = self._inputs("predict", X)
+        return self.model_.predict(x).reshape(-1, *self._target_shape)
