@@ -43,7 +43,7 @@ _EXPORTS = {
         "signature_combine signature_combine_backprop signature_length"
     ),
 }
-_SUBMODULES = ("checked", "flat", "nn", "testing", "transforms")
+_SUBMODULES = ("checked", "flat", "nn", "testing", "transforms", "typing")
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 
 # A star import leaves Python's own `compile` alone.

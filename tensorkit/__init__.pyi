@@ -4,6 +4,7 @@ import tensorkit.flat as flat  # noqa: F401
 import tensorkit.nn as nn  # noqa: F401
 import tensorkit.testing as testing  # noqa: F401
 import tensorkit.transforms as transforms  # noqa: F401
+import tensorkit.typing as typing  # noqa: F401
 
 from .core.alignment import ALIGN_BYTES as ALIGN_BYTES
 from .core.alignment import ALIGN_ELEMENTS as ALIGN_ELEMENTS

@@ -13,6 +13,7 @@ ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "examples" / "own_operators"
 TRAIN = FOLDER / "train.py"
 PUBLIC = {"tensorkit": [*tk.__all__, "nn"], "tensorkit.testing": [*testing.__all__, "device"]}
+PUBLIC["tensorkit.typing"] = tk.typing.__all__
 NAMESPACES = {"tk": tk.__all__, "nn": nn.__all__, "Ops": list(Ops)}
 
 

@@ -2,8 +2,7 @@
 
 import tensorkit as tk
 from tensorkit import Ops
-
-BLOCK = 64  # Channels in one task.
+from tensorkit.typing import Builder, Tensor
 
 
 def snake_slopes(x, frequency, result):
@@ -18,48 +17,39 @@ def snake(x, frequency):
 
 
 def moving_average_shape(x, decay):
-    if x.shape.rank != 3:
-        raise ValueError(
-            f"moving_average: x must be (batch, steps, channels), not {tuple(x.shape)}"
-        )
+    if x.ndim != 3:
+        raise ValueError(f"moving_average: x must be (batch, steps, channels), not {x.shape}")
     if decay.shape != x.shape[2:]:
         raise ValueError(
-            f"moving_average: x of shape {tuple(x.shape)} needs one decay for each channel, "
-            f"not shape {tuple(decay.shape)}"
+            f"moving_average: x of shape {x.shape} needs one decay for each channel, "
+            f"not shape {decay.shape}"
         )
-    if x.dtype != decay.dtype or "float" not in x.dtype_name:
+    if x.dtype != decay.dtype or not x.is_float:
         raise TypeError(
             f"moving_average: x and decay need one float dtype, not {x.dtype} and {decay.dtype}"
         )
     return x
 
 
-def each_channel(k, x):
-    """Gives each (series, channel) to one lane. Channels lie side by side, so loads are vectors."""
-    batch, _, channels = x.shape
-    for series, block in k.tasks(batch, (channels + BLOCK - 1) // BLOCK):
-        for channel in k.lanes(block * BLOCK, Ops.min((block + 1) * BLOCK, channels)):
-            yield series, channel
-
-
 @tk.kernel
-def moving_average_kernel(k, x, decay, out):
-    for series, channel in each_channel(k, x):
+def moving_average_kernel(k: Builder, x: Tensor, decay: Tensor, out: Tensor):
+    batch, steps, channels = x.shape
+    # Each lane takes one channel of one series. Channels lie side by side, so loads are vectors.
+    for series, channel in k.elements(batch, channels):
         kept = decay[channel]
         level = k.variable(0, x.dtype)
-        for step in k.range(x.shape[1]):
+        for step in k.range(steps):
             level.value = kept * level.value + (1 - kept) * x[series, step, channel]
             out[series, step, channel] = level.value
 
 
 @tk.kernel
 def moving_average_gradients_kernel(k, grad, x, decay, result, grad_x, grad_decay):
-    steps = x.shape[1]
-    for series, channel in each_channel(k, x):
+    batch, steps, channels = x.shape
+    for series, channel in k.elements(batch, channels):
         kept = decay[channel]
         grad_level, total = k.variable(0, x.dtype), k.variable(0, x.dtype)
-        for done in k.range(steps):
-            step = steps - 1 - done
+        for step in k.range(steps - 1, -1, -1):
             grad_level.value = grad[series, step, channel] + kept * grad_level.value
             grad_x[series, step, channel] = (1 - kept) * grad_level.value
             total.value -= grad_level.value * x[series, step, channel]
@@ -84,10 +74,10 @@ def moving_average_backward(grad, x, decay, result):
     return grad_x, Ops.sum_reduce(grad_decay, axis=0)
 
 
-# result[:, step] = decay * result[:, step - 1] + (1 - decay) * x[:, step], starting from 0.
 moving_average = tk.Operator(
     "moving_average",
     shape=moving_average_shape,
     kernel=moving_average_kernel,
     backward=moving_average_backward,
+    doc="result[:, step] = decay * result[:, step - 1] + (1 - decay) * x[:, step], from 0.",
 )

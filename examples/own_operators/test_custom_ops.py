@@ -1,16 +1,15 @@
 """Tests the operators against NumPy: `pytest examples/own_operators`."""
 
-# ruff: noqa: F811 (ruff takes each use of the `device` fixture for a redefinition)
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tensorkit.testing import check_gradient, check_operator, device  # noqa: F401
+from tensorkit.testing import check_gradient, check_operator
 
 sys.path.insert(0, str(Path(__file__).parent))  # Not every import mode of pytest adds it.
-from custom_ops import BLOCK, moving_average, snake
+from custom_ops import moving_average, snake
 
 DTYPES = ["float32", "float64", "float16"]
 
@@ -44,7 +43,6 @@ def test_moving_average(device):
         moving_average_reference,
         dtypes=DTYPES,
         shapes=["batch steps channels", "channels"],
-        sizes=[{"channels": BLOCK + 1}],
         layouts=["contiguous", "strided"],
         domain=[None, (0, 1)],
         device=device,
@@ -54,7 +52,7 @@ def test_moving_average(device):
 @pytest.mark.parametrize("operator", [snake, moving_average], ids=["snake", "moving_average"])
 def test_gradient(operator, device):
     random = np.random.default_rng(0)
-    x, per_channel = random.normal(size=(2, 5, BLOCK + 1)), random.uniform(0.1, 0.9, BLOCK + 1)
+    x, per_channel = random.normal(size=(2, 5, 131)), random.uniform(0.1, 0.9, 131)
     check_gradient(operator, np.float32(x), np.float32(per_channel), device=device)
 
 

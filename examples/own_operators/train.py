@@ -15,13 +15,13 @@ from custom_ops import moving_average, snake  # noqa: E402
 
 
 class Snake(nn.Layer):
-    """Learns a frequency for each channel."""
+    """Learns a frequency for each channel, as a logarithm so that it stays positive."""
 
     def setup(self, shape):
-        self.frequency = self.parameter((shape[-1],), "ones")
+        self.logarithm = self.parameter((shape[-1],), "zeros")
 
     def forward(self, x):
-        return snake(x, self.frequency)
+        return snake(x, Ops.exp(self.logarithm))
 
 
 class MovingAverage(nn.Layer):

@@ -95,6 +95,9 @@ class Shape(tuple[int, ...]):
     def __repr__(self) -> str:
         return f"Shape({', '.join(map(str, self))})"
 
+    def __str__(self) -> str:
+        return str(tuple(self))
+
 
 def _has_axes(value: object) -> bool:
     """False for a rank-0 array, which claims to be iterable but stands for one integer."""

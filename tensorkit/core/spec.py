@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tensorkit.core.dtypes import ITEMSIZE, DTypeLike, dtype_name, numpy_dtype
+from tensorkit.core.dtypes import FLOATS, ITEMSIZE, DTypeLike, dtype_name, numpy_dtype
 from tensorkit.core.shape import Shape, ShapeLike
 
 if TYPE_CHECKING:
@@ -32,6 +32,15 @@ class TensorSpec:
     @property
     def dtype(self) -> np.dtype[Any]:
         return numpy_dtype(self.dtype_name)
+
+    @property
+    def is_float(self) -> bool:
+        """Unlike NumPy's `kind`, this knows bfloat16."""
+        return self.dtype_name in FLOATS
+
+    @property
+    def ndim(self) -> int:
+        return self.shape.rank
 
     @property
     def size(self) -> int:

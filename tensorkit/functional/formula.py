@@ -101,9 +101,20 @@ class Formula:
                 common = "int64" if all(fits(each, "int64") for each in numbers) else "float64"
         return [common] * len(operands), result
 
+    def _call(self, function: Callable[..., Any], operands: Sequence[Expr]) -> Any:
+        try:
+            return function(*operands)
+        except TypeError as error:
+            error.add_note(
+                f"The formula of {self.name} takes its operands, and its derivative those and the "
+                "result. They are symbolic: use Ops rather than NumPy or math."
+            )
+            raise
+
     def evaluate(self, operands: Sequence[Expr], dtype: str) -> Expr:
         """The result, rounded to `dtype`, from operands that are already converted."""
-        result = self.value(*(convert(each, _working_dtype(each.dtype)) for each in operands))
+        working = [convert(each, _working_dtype(each.dtype)) for each in operands]
+        result = self._call(self.value, working)
         if not isinstance(result, Expr | int | float):
             raise DTypeError(f"{self.name}: a formula must return a scalar, not {result!r}")
         is_whole = dtype not in FLOATS and not any(each.is_float for each in operands)
@@ -130,7 +141,7 @@ class Formula:
     def _slope(self, index: int, operands_and_result: Sequence[Expr]) -> Any:
         if self.derivative is None:
             raise ValueError(f"{self.name}: has no derivative; give one where it is defined")
-        slopes = self.derivative(*operands_and_result)
+        slopes = self._call(self.derivative, operands_and_result)
         slopes = slopes if isinstance(slopes, tuple) else (slopes,)
         if len(slopes) != self.arity:
             raise ValueError(

@@ -8,12 +8,12 @@ from typing import Any
 
 from tensorkit.core.alignment import align_up
 from tensorkit.core.dtypes import computing_dtype
-from tensorkit.functional.basic import at_most, operation_count, quotient
+from tensorkit.functional.basic import at_most, operation_count
 from tensorkit.functional.expression import Expr, Scalar, select
 from tensorkit.graph.recipe import Bound, Evaluator, Instruction, Loader, Recipe, loader_at
 from tensorkit.kernels.cells import cells
 from tensorkit.kernels.kernel import Launch, kernel
-from tensorkit.kernels.language import Builder, Tensor
+from tensorkit.kernels.language import Builder, Tensor, pieces
 from tensorkit.kernels.operand import Operand, merge_axes
 from tensorkit.kernels.target import scheduled_device
 
@@ -22,7 +22,6 @@ __all__ = [
     "choose_unroll",
     "copy",
     "elementwise",
-    "pieces",
     "row_loader",
     "store_results",
 ]
@@ -36,11 +35,6 @@ _SMALLEST_TILED = 32
 # What a warp of a GPU takes, in elements: one batch of loads at least, and few enough to spread.
 _GPU_PIECE = 256, 1024
 _GPU_TILE_LANES = 128
-
-
-def pieces(extent: Expr, length: Scalar) -> Expr:
-    """How many pieces of `length` cover `extent`."""
-    return quotient(extent + length - 1, length)
 
 
 def by_stride(operand: Operand, axes: Sequence[int]) -> list[int]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tensorkit.graph.node import (
@@ -115,15 +115,14 @@ def fuse(results: Sequence[Node], checks: Sequence[Check]) -> list[Group | Call]
     order = list(dict.fromkeys([*ancestors(checks), *ancestors(results)]))
     stored, work = _choose_stored(order, results)
     leaves: dict[Node, set[Node]] = {}
-    steps: list[Group | Call] = []
-    made_in: dict[Node, int] = {}
-    first_open = 0
+    steps = _Steps()
     for node in order:
         if isinstance(node, Call | Product):
-            made_in[node] = len(steps)
-            steps.append(node if isinstance(node, Call) else Group(node.shape, members=[node]))
+            step = node if isinstance(node, Call) else Group(node.shape, members=[node])
+            steps.note(node, node.inputs, steps.add(step))
         elif isinstance(node, View | Result):
-            made_in[node] = made_in.get(node.inputs[0], -1)
+            steps.made_in[node] = index = steps.made_in.get(node.inputs[0], -1)
+            steps.read.add(index)
         elif isinstance(node, Map | Reduce | Check):
             leaves[node] = set().union(
                 *(
@@ -132,10 +131,8 @@ def fuse(results: Sequence[Node], checks: Sequence[Check]) -> list[Group | Call]
                 )
             )
             if node in stored:
-                start = len(steps) if isinstance(node, Check) else first_open
-                made_in[node] = _place(node, leaves[node], work[node], steps, made_in, start)
-                first_open = len(steps) if isinstance(node, Check) else first_open
-    return steps
+                steps.note(node, leaves[node], steps.place(node, leaves[node], work[node]))
+    return [each for each in steps.all if each is not None]
 
 
 def _skip_aliases(order: Sequence[Node]) -> None:
@@ -150,23 +147,45 @@ def _skip_aliases(order: Sequence[Node]) -> None:
         node.inputs = tuple(map(original, node.inputs))
 
 
-def _place(
-    node: Node,
-    leaves: set[Node],
-    work: int,
-    steps: list[Group | Call],
-    made_in: dict[Node, int],
-    start: int,
-) -> int:
-    """Puts `node` into the first group from `start` on that can take it, and gives its index."""
-    # A view reads memory, so the step that fills that memory must have ended.
-    start = max([start, *(made_in.get(each, -1) + isinstance(each, View) for each in leaves)])
-    for index in range(start, len(steps)):
-        if isinstance(step := steps[index], Group) and step.take(node, leaves, work):
-            return index
-    steps.append(group := Group(_domain(node)))
-    group.take(node, leaves, work)
-    return len(steps) - 1
+class _Steps:
+    """`made_in` has the index of each stored node's step, and `read` those that others need."""
+
+    def __init__(self) -> None:
+        self.all: list[Group | Call | None] = []
+        self.made_in: dict[Node, int] = {}
+        self.read: set[int] = set()
+        # Nothing joins a step that comes before a check.
+        self._first_open = 0
+
+    def add(self, step: Group | Call) -> int:
+        self.all.append(step)
+        return len(self.all) - 1
+
+    def note(self, node: Node, sources: Iterable[Node], index: int) -> None:
+        self.made_in[node] = index
+        self.read |= {self.made_in.get(each, -1) for each in sources} - {index}
+        if isinstance(node, Check):
+            self._first_open = len(self.all)
+
+    def place(self, node: Node, leaves: set[Node], work: int) -> int:
+        """Puts `node` into the first group that can take it, and gives its index."""
+        # A view reads memory, so the step that fills that memory must have ended.
+        ready = {self.made_in.get(each, -1) + isinstance(each, View) for each in leaves}
+        start = len(self.all) if isinstance(node, Check) else max([self._first_open, *ready])
+        for index in range(start, len(self.all)):
+            if isinstance(step := self.all[index], Group) and step.take(node, leaves, work):
+                return index
+        # A product that nothing has read yet can wait for the node's other operands.
+        for index in sorted(ready - self.read):
+            step = (
+                self.all[index] if self._first_open <= index < min(start, len(self.all)) else None
+            )
+            if isinstance(step, Group) and step.product and step.take(node, leaves, work):
+                self.all[index] = None
+                self.made_in.update(dict.fromkeys(step.members, moved := self.add(step)))
+                return moved
+        (group := Group(_domain(node))).take(node, leaves, work)
+        return self.add(group)
 
 
 def _choose_stored(order: list[Node], results: Sequence[Node]) -> tuple[set[Node], dict[Node, int]]:

@@ -169,7 +169,8 @@ def _of_call(node: Call, totals: dict[Node, Value]) -> Sequence[Value | None]:
             isinstance(each, Value) and _covers(each.node.shape, source.shape)
         ):
             raise ValueError(
-                f"{node.name}: its backward rule gave {each!r} for an input of shape {source.shape}"
+                f"{node.name}: its backward rule gave {each!r} for an input of shape "
+                f"{source.shape}; it must give None, or compute that shape with operators"
             )
     return found
 

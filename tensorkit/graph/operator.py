@@ -15,10 +15,13 @@ from tensorkit.functional.formula import Formula, Promotion
 from tensorkit.graph import primitives
 from tensorkit.graph.function import Function
 from tensorkit.graph.trace import Value
-from tensorkit.kernels.kernel import Launch
+from tensorkit.kernels.kernel import Kernel, Launch
 from tensorkit.kernels.operand import Operand
 
 __all__ = ["Operator", "ScalarOp", "scalar_op"]
+
+_KERNEL = "kernel must be a tk.kernel or a schedule, and take the inputs, the outputs"
+_BACKWARD = "backward rule must take the result's gradient, the inputs, the result"
 
 
 class ScalarOp(Function):
@@ -76,6 +79,14 @@ def scalar_op(  # type: ignore[misc]
     )
 
 
+def _by_rule(name: str, form: str, rule: Any, /, *arguments: Any, **options: Any) -> Any:
+    try:
+        return rule(*arguments, **options)
+    except TypeError as error:
+        error.add_note(f"{name}: its {form} and the options by keyword.")
+        raise
+
+
 class Operator(Function):
     """An operator with kernels of its own. Each rule also receives the options, by keyword.
 
@@ -97,6 +108,11 @@ class Operator(Function):
         backward: Callable[..., Any] | None = None,
         doc: str | None = None,
     ) -> None:
+        if isinstance(backward, Kernel):
+            raise TypeError(
+                f"{name}: backward must be a function of operators; make the kernel "
+                f"{backward.name} an Operator of its own, and call that"
+            )
         parameters = inspect.signature(shape).parameters.values()
         defaults = {
             each.name: each.default for each in parameters if each.default is not each.empty
@@ -111,7 +127,7 @@ class Operator(Function):
                 raise TypeError(f"{name}: its shape rule gave {described!r}, not TensorSpecs")
 
             def schedule(*operands: Operand) -> list[Launch]:
-                made = kernel(*operands, **options)
+                made = _by_rule(name, _KERNEL, kernel, *operands, **options)
                 launches = list(made) if isinstance(made, Iterable) else [made]
                 if not all(isinstance(each, Launch) for each in launches):
                     raise TypeError(
@@ -119,7 +135,7 @@ class Operator(Function):
                     )
                 return launches
 
-            rule = backward and functools.partial(backward, **options)
+            rule = backward and functools.partial(_by_rule, name, _BACKWARD, backward, **options)
             results = primitives.call(name, inputs, specs, schedule, rule)
             return results[0] if isinstance(described, TensorSpec) else tuple(results)
 

@@ -23,6 +23,7 @@ from tensorkit.graph.layout import (
 from tensorkit.graph.lowering import Lowering
 from tensorkit.graph.node import Call, Check, Node
 from tensorkit.graph.trace import Trace
+from tensorkit.kernels.cpu.targets import running_target
 from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.loop import Loop
 from tensorkit.kernels.operand import Operand, Storage, row_major
@@ -68,7 +69,8 @@ class Plan:
             ]
         pairs = zip(trace.arguments, arguments, strict=True)
         sources = [argument_operand(node, value, device) for node, value in pairs]
-        with scheduling_for(CUDA if device == "cuda" else None):
+        self._target = CUDA if device == "cuda" else running_target()
+        with scheduling_for(self._target):
             self._lowering = Lowering(results, checks, sources, places, overlaps)
         self.launches = self._lowering.launches
         self._program: Program | CudaProgram
@@ -95,7 +97,8 @@ class Plan:
         origin = self._lowering.origins[status - 1]
         if not isinstance(origin, Group):
             name = origin.name if isinstance(origin, Call) else self.operation
-            return ValueError(f"{name}: its kernel refused the input")
+            reasons = self.launches[status - 1].refusals(self._target)
+            return ValueError(f"{name}: {', or '.join(reasons) or 'its kernel refused the input'}")
         check = next(each for each in origin.members if isinstance(each, Check))
         arguments = tuple(map(unwrap, arguments))
         nodes = [check.inputs[0], check.witness]

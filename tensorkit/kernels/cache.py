@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 __all__ = [
     "COMPILING",
     "MAX_ENTRIES",
+    "cache_entries",
     "cache_folder",
     "cached",
     "compilation_count",
@@ -135,8 +136,12 @@ def _write(path: Path, code: bytes) -> None:
         _drop_oldest(path.parent)
 
 
+def cache_entries(folder: Path) -> list[Path]:
+    return list(folder.glob("[0-9a-f]" * 64 + f"*{_SUFFIX}"))
+
+
 def _drop_oldest(folder: Path) -> None:
-    entries = list(folder.glob("[0-9a-f]" * 64 + f"*{_SUFFIX}"))
+    entries = cache_entries(folder)
     if len(entries) > MAX_ENTRIES:
         entries.sort(key=lambda entry: entry.stat().st_mtime)
         for entry in entries[: len(entries) - MAX_ENTRIES * 3 // 4]:

@@ -13,11 +13,18 @@ from tensorkit.core.nesting import flatten, map_nested, static_key
 from tensorkit.core.pickling import Defined
 from tensorkit.functional.expression import Expr, constant
 from tensorkit.kernels.language import Builder, Tensor
+from tensorkit.kernels.mistakes import require_own_elements
 from tensorkit.kernels.operand import Operand
-from tensorkit.kernels.statements import KernelCode, Memory
+from tensorkit.kernels.statements import KernelCode, Memory, Refuse, nested
 from tensorkit.kernels.target import CUDA, Target
 
 __all__ = ["Kernel", "Launch", "kernel"]
+
+_HINT = (
+    "In the kernel {}, values are symbolic. Use Ops rather than NumPy or math, and k.range rather "
+    "than range. Take the .value of a variable, and index a tensor down to one element: a number "
+    "is s[()]. k.tasks and k.elements take each extent by itself, and give tuples."
+)
 
 
 class Kernel(Defined):
@@ -31,6 +38,7 @@ class Kernel(Defined):
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
         self.name = getattr(function, "__name__", "kernel")
+        self.is_built_in = f"{getattr(function, '__module__', '')}".startswith("tensorkit.")
         functools.update_wrapper(self, function)
 
     def __call__(self, *arguments: Any, **constants: Any) -> Launch:
@@ -69,7 +77,7 @@ class Launch:
         function = self.kernel.function
         name = f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', '<')}"
         constants = {name: _fingerprint(value) for name, value in self.constants.items()}
-        if not name.startswith("tensorkit.") or "<" in name or None in constants.values():
+        if not self.kernel.is_built_in or "<" in name or None in constants.values():
             return None
         return f"{name} {self._form} {constants}"
 
@@ -100,7 +108,7 @@ class Launch:
 
     def code(self, target: Target) -> KernelCode:
         """Runs the kernel function, with a parameter in the place of each run-time value."""
-        builder = Builder(target)
+        builder = Builder(target, is_wary=not self.kernel.is_built_in)
         builder.default_lanes = target.lanes(
             *(each.dtype for each in self.operands if each.storage)
         )
@@ -126,7 +134,13 @@ class Launch:
             writable = leaf.storage is not None and leaf.storage.is_writable
             return Tensor(builder, memory, tuple(shape), tuple(strides), offset, writable)
 
-        self.kernel.function(builder, *map_nested(symbolic, self.arguments), **self.constants)
+        try:
+            self.kernel.function(builder, *map_nested(symbolic, self.arguments), **self.constants)
+        except TypeError as error:
+            error.add_note(_HINT.format(self.kernel.name))
+            raise
+        for phase in () if self.kernel.is_built_in else builder.phases:
+            require_own_elements(self.kernel.name, phase)
         if builder.open_blocks:
             raise ValueError(
                 f"{self.kernel.name}: a loop was left by break or return, which a kernel cannot do"
@@ -134,6 +148,11 @@ class Launch:
         # The name goes into a comment of the generated source.
         name = re.sub(r"\W", "_", self.kernel.name, flags=re.ASCII)
         return KernelCode(name, parameters, builder.phases)
+
+    def refusals(self, target: Target) -> list[str]:
+        """The messages with which it may refuse."""
+        inner = (each for phase in self.code(target).phases for each in nested(phase.body))
+        return list(dict.fromkeys(x.message for x in inner if isinstance(x, Refuse) and x.message))
 
     def source(self, target: str | None = None) -> str:
         """The generated code: CUDA C for "cuda", else LLVM IR for that CPU target or this one."""

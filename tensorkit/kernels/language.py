@@ -4,7 +4,7 @@ A kernel is a series of phases. Each phase is a grid of independent tasks, and e
 of lanes: SIMD lanes on the CPU, and threads on the GPU. A value is the same in all lanes unless it
 comes from a lane's own index.
 
-The body of each `for` over a `Builder` method runs once, to record what the loop does.
+The body of each `for` over a `Builder` method is not repeated: it records what the loop does.
 """
 
 from __future__ import annotations
@@ -17,11 +17,13 @@ from typing import Any
 from tensorkit.core.dtypes import ITEMSIZE, DTypeLike, computing_dtype, dtype_name
 from tensorkit.core.errors import DTypeError
 from tensorkit.core.shape import Shape
+from tensorkit.functional.basic import at_most, quotient
 from tensorkit.functional.expression import Expr, Scalar, as_expr, constant, convert, unify
 from tensorkit.kernels import statements as st
+from tensorkit.kernels.mistakes import require_same_round
 from tensorkit.kernels.target import Target
 
-__all__ = ["MAX_SCRATCH_BYTES", "Builder", "Tensor", "Variable", "as_index"]
+__all__ = ["MAX_SCRATCH_BYTES", "Builder", "Tensor", "Variable", "as_index", "pieces"]
 
 # Scratch lives on a thread's stack.
 MAX_SCRATCH_BYTES = 256 * 1024
@@ -33,6 +35,11 @@ def as_index(value: Scalar) -> Expr:
     if expr.is_float:
         raise DTypeError(f"kernel: an index or a loop bound must be an integer, not {expr.dtype}")
     return convert(expr, "int64")
+
+
+def pieces(extent: Expr, length: Scalar) -> Expr:
+    """How many pieces of `length` cover `extent`."""
+    return quotient(extent + length - 1, length)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +81,8 @@ class Tensor:
 
     def row(self, *indices: Scalar) -> Tensor:
         """The part at these indices of the leading axes, without those axes."""
+        if any(type(each) is int and each < 0 for each in indices):
+            raise IndexError("kernel: an index cannot be negative; count back from x.shape")
         taken = len(indices)
         return replace(self.at(*indices), shape=self.shape[taken:], strides=self.strides[taken:])
 
@@ -98,7 +107,7 @@ class Tensor:
             raise ValueError("kernel: cannot store to an input; write to an output or to scratch")
         if len(indices) != self.ndim:
             raise IndexError(f"kernel: a store needs {self.ndim} indices, not {len(indices)}")
-        offset, stored = self.at(*indices).offset, convert(value, self.dtype)
+        offset, stored = self.row(*indices).offset, convert(value, self.dtype)
         if stored.varying and not offset.varying:
             raise ValueError(
                 "kernel: the lanes would all store to one element; use k.reduce_lanes first"
@@ -133,12 +142,13 @@ class Variable:
 
 
 class Builder:
-    """The `k` that a kernel function receives."""
+    """The `k` that a kernel function receives. One that `is_wary` records each loop twice, to
+    see that the rounds are alike."""
 
     lane = st.LANE
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, *, is_wary: bool = False) -> None:
+        self.target, self._is_wary = target, is_wary
         self.phases: list[st.Phase] = []
         self.default_lanes = target.lanes()
         self.in_lane_loop = False
@@ -173,15 +183,27 @@ class Builder:
             raise ValueError(f"kernel: {phase.width} lanes is not a power of two up to 256")
         self.phases.append(phase)
         self._scratch_bytes = 0
-        yield from self._inside(phase.body, indices)
+        yield from self._rounds(phase.body, indices)
+
+    def elements(self, *extents: Scalar) -> Iterator[tuple[Expr, ...]]:
+        """A phase that gives each tuple of indices to one lane. The lanes lie along the last."""
+        *outer, last = map(as_index, extents or (1,))
+        piece = 4 * self.default_lanes
+        for *indices, part in self.tasks(*outer, pieces(last, piece)):
+            for i in self.lanes(part * piece, at_most((part + 1) * piece, last)):
+                yield (*indices, i)[: len(extents)]
 
     def range(self, first: Scalar, stop: Scalar | None = None, step: Scalar = 1) -> Iterator[Expr]:
-        """A serial loop, as Python's `range` with a positive step."""
+        """A serial loop, as Python's `range`. A step that is not a Python int must be positive."""
+        if isinstance(step, int) and step < 0:
+            start, end = _bounds(first, stop)
+            yield from (start - done for done in self.range(0, start - end, -step))
+            return
         loop = st.Loop(Expr("index", "int64"), *_bounds(first, stop), _shared(as_index(step)))
         if loop.step.op == "constant" and loop.step.data < 1:
-            raise ValueError(f"kernel: the step of k.range must be positive, not {step}")
+            raise ValueError(f"kernel: the step of k.range cannot be {step}")
         self.emit(loop)
-        yield from self._inside(loop.body, loop.index)
+        yield from self._rounds(loop.body, loop.index)
 
     def lanes(self, first: Scalar, stop: Scalar | None = None) -> Iterator[Expr]:
         """A loop whose iterations are dealt out to the lanes. None runs past `stop`."""
@@ -189,7 +211,7 @@ class Builder:
         loop = st.LaneLoop(Expr("base", "int64"), *_bounds(first, stop))
         self.emit(loop)
         self.in_lane_loop = True
-        yield from self._inside(loop.body, loop.base + self.lane)
+        yield from self._rounds(loop.body, loop.base + self.lane)
         self.in_lane_loop = False
 
     @contextmanager
@@ -198,6 +220,15 @@ class Builder:
         statement = st.When(_shared(convert(condition, "bool")))
         self.emit(statement)
         yield from self._inside(statement.body, None)
+
+    def _rounds(self, body: st.Block, value: Any) -> Iterator[Any]:
+        scratch_before = self._scratch_bytes
+        yield from self._inside(body, value)
+        if self._is_wary:
+            self._is_wary, self._scratch_bytes, again = False, scratch_before, st.Block()
+            yield from self._inside(again, value)
+            self._is_wary = True
+            require_same_round(body, again)
 
     def _inside(self, body: st.Block, value: Any) -> Iterator[Any]:
         self.open_blocks.append(body)
@@ -251,9 +282,9 @@ class Builder:
         self._require_all_lanes("k.barrier")
         self.emit(st.Barrier())
 
-    def refuse(self, condition: Scalar) -> None:
+    def refuse(self, condition: Scalar, message: str = "") -> None:
         """Stops the program after this phase if `condition` holds in any lane."""
-        self.emit(st.Refuse(convert(condition, "bool")))
+        self.emit(st.Refuse(convert(condition, "bool"), message))
 
     def poll(self) -> None:
         """Lets Ctrl-C end the task here. Tasks that may run long need this now and then."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tensorkit.kernels.kernel import Kernel, Launch
 from tensorkit.kernels.operand import Operand, Storage
+from tensorkit.kernels.target import Target
 from tensorkit.kernels.workspace import plan_workspace, workspace_size
 
 __all__ = ["MAX_WINDOWS", "Loop", "Window", "add_window"]
@@ -65,6 +66,9 @@ class Loop(Launch):
         nbytes = max(map(workspace_size, self.placements))
         self.workspace = Operand.temporary((blocks, nbytes), "uint8")
         super().__init__(Kernel(loop), (self.workspace, *(each.start for each in windows)), {})
+
+    def refusals(self, target: Target) -> list[str]:
+        return [message for launch in self.bodies[0] for message in launch.refusals(target)]
 
     def source(self, target: str | None = None) -> str:
         return "\n".join(launch.source(target) for launch in self.bodies[0])

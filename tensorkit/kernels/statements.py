@@ -166,6 +166,7 @@ class Refuse(Statement):
     """If `condition` holds in any lane, no later phase or kernel of the program runs."""
 
     condition: Expr
+    message: str = ""
 
 
 @dataclass(eq=False)
@@ -208,4 +209,7 @@ def nested(block: Block) -> Iterator[Statement]:
 
 
 def out_of_scope(leaf: Expr) -> ValueError:
-    return ValueError(f"kernel: a value ({leaf.op}) is used outside the block that made it")
+    return ValueError(
+        f"kernel: a value ({leaf.op}) is used outside the block that made it; carry it out in a "
+        "k.variable"
+    )

@@ -75,8 +75,7 @@ def scheduled_device() -> str:
 
 
 @contextmanager
-def scheduling_for(target: Target | None) -> Iterator[None]:
-    """`None` is this processor."""
+def scheduling_for(target: Target) -> Iterator[None]:
     token = _scheduled.set(target)
     try:
         yield

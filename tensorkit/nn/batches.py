@@ -14,12 +14,11 @@ from tensorkit.core.views import unwrap
 from tensorkit.functional.basic import at_most
 from tensorkit.functional.expression import Expr
 from tensorkit.graph import primitives
-from tensorkit.graph.elementwise import pieces
 from tensorkit.graph.function import remember
 from tensorkit.graph.routine import Routine, Variant
 from tensorkit.graph.trace import Value
 from tensorkit.kernels.kernel import Launch, kernel
-from tensorkit.kernels.language import Builder, Tensor
+from tensorkit.kernels.language import Builder, Tensor, pieces
 from tensorkit.kernels.operand import Operand, merge_axes
 from tensorkit.nn.data import Samples
 from tensorkit.nn.parameter import Store, read, write

@@ -29,7 +29,8 @@ class _Conduct:
 
 _COMBINES = (
     "may combine the steps of a series, and so would count padding: one has {} of {} steps. Use a "
-    "pooling, recurrent or signature layer there; a layer of your own reads self.lengths(x)"
+    "pooling, recurrent or signature layer there; a layer of your own reads self.lengths(x), and "
+    "returns a series through self.with_lengths"
 )
 _LOSES = (
     "has lost the lengths of a series, of which one has {} of {} steps. Pass on "

@@ -21,13 +21,12 @@ from tensorkit.functional.basic import at_least, at_most, mul_add
 from tensorkit.functional.exponential import exp_of_negative
 from tensorkit.functional.expression import Expr, convert, select
 from tensorkit.graph import primitives
-from tensorkit.graph.elementwise import pieces
 from tensorkit.graph.function import Function
 from tensorkit.graph.operator import Operator
 from tensorkit.graph.trace import Value, windowed
 from tensorkit.kernels.kernel import Launch, kernel
 from tensorkit.kernels.lanes import Transposer, per_lane
-from tensorkit.kernels.language import Builder, Tensor, as_index
+from tensorkit.kernels.language import Builder, Tensor, as_index, pieces
 from tensorkit.kernels.operand import Operand
 from tensorkit.operators.lengths import checked_lengths, whole_lengths
 from tensorkit.operators.ragged import as_lengths

@@ -8,13 +8,12 @@ from typing import Any
 from tensorkit.core.dtypes import FLOATS
 from tensorkit.core.errors import DTypeError
 from tensorkit.functional.basic import at_least, at_most
-from tensorkit.graph.elementwise import pieces
 from tensorkit.graph.function import function
 from tensorkit.graph.operator import Operator
 from tensorkit.graph.primitives import convert, filled, positions, refuse_where
 from tensorkit.graph.trace import Value
 from tensorkit.kernels.kernel import kernel
-from tensorkit.kernels.language import Builder, Tensor, as_index
+from tensorkit.kernels.language import Builder, Tensor, as_index, pieces
 from tensorkit.operators.ops import Ops
 
 __all__ = ["checked_lengths", "held", "lengths_for", "masked", "real_steps", "whole_lengths"]

@@ -11,7 +11,7 @@ from tensorkit.core.shape import normalize_axes, normalize_axis
 from tensorkit.core.spec import TensorSpec
 from tensorkit.functional.basic import at_least, at_most
 from tensorkit.functional.expression import Expr, select
-from tensorkit.graph.elementwise import copy, pieces
+from tensorkit.graph.elementwise import copy
 from tensorkit.graph.function import Function, function
 from tensorkit.graph.joining import joined
 from tensorkit.graph.operator import Operator
@@ -19,7 +19,7 @@ from tensorkit.graph.primitives import convert, refuse_where
 from tensorkit.graph.trace import Value, windowed
 from tensorkit.kernels.cpu.launcher import MAX_ARGUMENTS
 from tensorkit.kernels.kernel import Launch, kernel
-from tensorkit.kernels.language import Builder, Tensor, as_index
+from tensorkit.kernels.language import Builder, Tensor, as_index, pieces
 from tensorkit.kernels.operand import Operand, merge_axes
 
 __all__ = ["concatenate", "gather", "take", "transpose"]

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 from tensorkit.core.spec import TensorSpec
 from tensorkit.functional.basic import at_least, at_most, quotient
 from tensorkit.functional.expression import Expr, select
-from tensorkit.graph.elementwise import pieces
 from tensorkit.graph.function import Function
 from tensorkit.graph.operator import Operator
 from tensorkit.graph.trace import Value
 from tensorkit.kernels.kernel import kernel
-from tensorkit.kernels.language import Builder, Tensor, as_index
+from tensorkit.kernels.language import Builder, Tensor, as_index, pieces
 from tensorkit.operators.lengths import whole_lengths
 
 __all__ = ["Field", "patches"]

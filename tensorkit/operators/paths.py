@@ -13,7 +13,7 @@ from tensorkit.core.dtypes import ITEMSIZE, float_dtype
 from tensorkit.core.spec import TensorSpec
 from tensorkit.functional.basic import at_least, at_most
 from tensorkit.functional.expression import Expr, Scalar, convert, python_number, select
-from tensorkit.graph.elementwise import copy, pieces
+from tensorkit.graph.elementwise import copy
 from tensorkit.graph.function import Function
 from tensorkit.graph.joining import joined
 from tensorkit.graph.kinds import as_output
@@ -22,7 +22,7 @@ from tensorkit.graph.primitives import positions
 from tensorkit.graph.trace import Value
 from tensorkit.kernels.cells import cells
 from tensorkit.kernels.kernel import Launch, kernel
-from tensorkit.kernels.language import Builder, Tensor
+from tensorkit.kernels.language import Builder, Tensor, pieces
 from tensorkit.kernels.operand import Operand, merge_axes
 from tensorkit.kernels.target import scheduled_device
 from tensorkit.operators.lengths import checked_lengths, masked

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
-from tensorkit.core.dtypes import DTypeLike, dtype_name
+from tensorkit.core.dtypes import DTypeLike, computing_dtype, dtype_name
+from tensorkit.functional.expression import Expr, convert
 from tensorkit.functional.table import FORMULAS
 from tensorkit.graph import primitives
-from tensorkit.graph.function import function
+from tensorkit.graph.function import Function
 from tensorkit.graph.node import Constant
 from tensorkit.graph.operator import ScalarOp
 from tensorkit.graph.trace import Value
@@ -45,9 +47,18 @@ def _pow(*operands: Value) -> Value:
 SCALAR_OPS["pow"] = ScalarOp(SCALAR_OPS["pow"].formula, _pow)
 
 
-@function
+class _Cast(Function):
+    def _call(self, given: tuple[Any, ...], out: Any, given_options: dict[str, Any]) -> Any:
+        if not (given and type(given[0]) is Expr):
+            return super()._call(given, out, given_options)
+        (x,), options = self._bind(given, given_options)
+        dtype = dtype_name(options.get("dtype"), "cast")
+        return convert(convert(x, dtype), computing_dtype(dtype))
+
+
+@functools.partial(_Cast, "cast")
 def cast(x: Value, dtype: DTypeLike = None) -> Value:
-    """A copy of `x` in `dtype`.
+    """A copy of `x` in `dtype`. It also converts a scalar in a formula or a kernel.
 
     Floats round to nearest. Integers wrap. A float becomes an integer towards zero, saturating at
     the ends of its range, and NaN becomes 0. Anything but zero is true.

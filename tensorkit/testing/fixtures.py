@@ -16,5 +16,5 @@ def device(request: Any) -> str:
     try:
         empty(1, device=name)
     except RuntimeError as error:
-        pytest.skip(str(error))
+        pytest.skip(str(error).removeprefix("empty: "))
     return name

@@ -107,5 +107,5 @@ def test_the_utilities_load_nothing_heavy(run_python):
 def test_the_stub_lists_the_public_names():
     stub = ast.parse(Path(tk.__file__).with_suffix(".pyi").read_text())
     names = {node.name.split(".")[-1] for node in ast.walk(stub) if isinstance(node, ast.alias)}
-    assert names == set(dir(tk)) - {"__version__"}
+    assert names == {*dir(tk), "estimators"} - {"__version__"}
     assert all(getattr(tk, name) is not None for name in names)

@@ -25,6 +25,22 @@ def test_a_layer_is_one_kernel(mirrored):
     assert np.array_equal(tk.compile(layer)(x, weight, bias), np.maximum(x @ weight + bias, 0))
 
 
+def test_a_product_waits_for_an_operand_that_is_computed_after_it(mirrored):
+    x, weight, bias = whole((9, 20), (20, 40), 40)
+    gated = tk.compile(lambda x, weight, bias: Ops.relu(x @ weight) * Ops.exp(bias))
+    assert ": 2 kernels\n" in gated.explain(x, weight, bias)
+    assert np.array_equal(gated(x, weight, bias), np.maximum(x @ weight, 0) * Ops.exp(bias))
+
+
+@pytest.mark.parametrize("use", [lambda y: y[0], Ops.sum_reduce, lambda y: (y.T @ y)[1]])
+def test_but_not_for_one_that_is_computed_from_it(use, mirrored):
+    def function(x, weight):
+        return (y := x @ weight) * Ops.tanh(use(y) / 1000)
+
+    x, weight = whole((9, 20), (20, 40))
+    assert np.array_equal(tk.compile(function)(x, weight), function(tk.view(x), weight))
+
+
 @settings(max_examples=60)
 @given(
     st.integers(1, 70) | st.integers(250, 270),

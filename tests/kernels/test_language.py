@@ -146,6 +146,43 @@ def escaped_value(k, x, out):
         out[0] = value
 
 
+def python_total(k, x, out):
+    for _ in k.tasks():
+        total = 0
+        for i in k.range(4):
+            total += x[i]
+            out[i] = total
+
+
+def python_count(k, x, out):
+    for _ in k.tasks():
+        for count, i in enumerate(k.lanes(4)):
+            out[i] = count
+
+
+def python_swap(k, x, out):
+    for _ in k.tasks():
+        a, b = k.variable(0), k.variable(1)
+        for i in k.range(4):
+            out[i], a, b = a.value, b, a
+
+
+def tasks_collide(k, x, out):
+    for i, j in k.tasks(*x.shape, 2):
+        for step in k.range(2):
+            out[j + step] += x[i]
+
+
+def from_the_end(k, x, out):
+    for _ in k.tasks():
+        out[0] = x[-1]
+
+
+def numpy_function(k, x, out):
+    for (i,) in k.elements(4):
+        out[i] = np.exp(x[i])
+
+
 def huge_scratch(k, x, out):
     for _ in k.tasks():
         k.scratch((1000, 1000), "float32")
@@ -162,12 +199,97 @@ def huge_scratch(k, x, out):
         (python_condition, "if_then_else"),
         (early_exit, "break or return"),
         (escaped_value, "outside the block"),
+        (python_total, "keep it in a k.variable"),
+        (python_count, "keep it in a k.variable"),
+        (python_swap, "keep it in a k.variable"),
+        (tasks_collide, "tasks_collide: a store does not depend on index 0"),
+        (from_the_end, "cannot be negative"),
+        (numpy_function, "kernel numpy_function, .* Use Ops"),
         (huge_scratch, "above the limit"),
     ],
 )
 def test_mistakes_in_a_kernel_are_named(function, message):
-    with pytest.raises((ValueError, TypeError), match=message):
+    with pytest.raises((ValueError, TypeError, IndexError), match=message):
         like_input(function)(np.zeros(4))
+
+
+@like_input
+def looked_up(k, x, out):
+    """One task's store may be chosen by a condition, by a loop's bounds or by the data."""
+    for (i,) in k.tasks(x.shape[0]):
+        with k.when(i == 0):
+            out[0] = 10
+        for j in k.range(i, Ops.min(i + 1, 2)):
+            with k.when(j == 1):
+                out[1] = 11
+    for (i,) in k.tasks(x.shape[0] - 2):
+        out[tk.cast(x[i + 2], "int32")] = tk.cast(1000.3 + i, "float16")
+
+
+def test_stores_that_only_look_shared():
+    assert looked_up(np.array([0, 0, 3.7, 2.2])).tolist() == [10, 11, 1001.5, 1000.5]
+
+
+@like_input
+def doubled(k, x, out):
+    for index in k.elements(*x.shape):
+        out[index] = 2 * x[index]
+
+
+@given(hnp.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=150))
+def test_elements_gives_each_index_once(shape):
+    x = RANDOM.normal(size=tuple(min(n, 3) for n in shape[:-1]) + shape[-1:])
+    assert np.array_equal(doubled(x), 2 * x)
+
+
+@given(st.integers(-5, 9), st.integers(-5, 9), st.sampled_from([-3, -1, 2]))
+def test_range_is_pythons(start, stop, step):
+    assert [x for x in _counted(np.array([start, stop]), step=step) if x != 99] == [
+        *range(start, stop, step)
+    ]
+
+
+@tk.kernel
+def _count(k, bounds, out, *, step):
+    for _ in k.tasks():
+        place = k.variable(0)
+        for i in k.range(bounds[0], bounds[1], step):
+            out[place.value] = i
+            place.value += 1
+        for i in k.range(place.value, 14):
+            out[i] = 99
+
+
+_counted = tk.Operator("count", shape=lambda x, step=1: tk.TensorSpec(14, x.dtype), kernel=_count)
+
+
+@like_input
+def root(k, x, out):
+    for (i,) in k.elements(*x.shape):
+        k.refuse(x[i] < 0, "takes no negative number")
+        out[i] = Ops.sqrt(x[i])
+
+
+def test_a_refusal_has_its_message():
+    assert root(np.array([4.0])).tolist() == [2]
+    for call in root, lambda x: tk.scan(lambda h, step: (root(step), None), x, x[:, None]):
+        with pytest.raises(ValueError, match=r"(root|scan): takes no negative number"):
+            call(np.array([4.0, -1.0]))
+
+
+def test_mistakes_in_the_rules_are_named():
+    def plain(k, x, out):
+        raise AssertionError
+
+    x, kernel = np.ones(2), doubled._rules["kernel"]
+    with pytest.raises(TypeError, match=r"own: its kernel must be a tk\.kernel"):
+        tk.Operator("own", shape=lambda x: x, kernel=plain)(x)
+    with pytest.raises(TypeError, match="own: its backward rule must take"):
+        tk.Operator("own", shape=lambda x: x, kernel=kernel, backward=lambda g: g).backward(x, x)
+    with pytest.raises(TypeError, match="make the kernel doubled an Operator"):
+        tk.Operator("own", shape=lambda x: x, kernel=kernel, backward=kernel)
+    with pytest.raises(TypeError, match=r"formula of own .* use Ops"):
+        tk.scalar_op(lambda x: np.exp(x), name="own")(x)
 
 
 def elements(operand):

@@ -46,6 +46,9 @@ class Runtime:
     def setDevice(self, device):
         MACHINE.thread.device = device
 
+    def getDeviceProperties(self, device):
+        return {"name": b"Stand-in"}
+
     def deviceGetAttribute(self, attribute, device):
         return _ATTRIBUTES[attribute]
 

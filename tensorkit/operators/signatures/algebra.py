@@ -12,12 +12,11 @@ from tensorkit.core.arrays import Array
 from tensorkit.core.spec import TensorSpec
 from tensorkit.functional.basic import at_most, mul_add
 from tensorkit.functional.expression import Expr, convert
-from tensorkit.graph.elementwise import pieces
 from tensorkit.graph.operator import Operator
 from tensorkit.graph.primitives import copied, stored, swapped
 from tensorkit.graph.trace import Value
 from tensorkit.kernels.kernel import Launch, kernel
-from tensorkit.kernels.language import Builder, Tensor, as_index
+from tensorkit.kernels.language import Builder, Tensor, as_index, pieces
 from tensorkit.kernels.operand import Operand
 from tensorkit.operators.movement import gather
 from tensorkit.operators.signatures.words import bracket_matrix, lyndon_places, word_count

@@ -16,9 +16,8 @@ from typing import Any
 from tensorkit.core.dtypes import ITEMSIZE, computing_dtype
 from tensorkit.functional.basic import at_least, at_most, quotient
 from tensorkit.functional.expression import Expr, Scalar, convert, select
-from tensorkit.graph.elementwise import pieces
 from tensorkit.kernels.kernel import kernel
-from tensorkit.kernels.language import Builder, Tensor, as_index
+from tensorkit.kernels.language import Builder, Tensor, as_index, pieces
 from tensorkit.kernels.target import Target
 from tensorkit.operators.signatures.blocks import Block, Form
 from tensorkit.operators.signatures.tree import Tree

@@ -1,0 +1,1 @@
+from tensorkit.testing import device  # noqa: F401
