@@ -41,6 +41,9 @@ class Case:
 
     A case that is not a call to time has its own `measure`, which takes a contestant and an effort
     and gives figures in `unit`. Its entries only say who takes part.
+
+    Where the contestants fit different models, `score` takes the same two and gives each variant's
+    test score on each split of the data.
     """
 
     group: str
@@ -61,6 +64,7 @@ class Case:
     steps: int = 1
     unit: str = "seconds"
     measure: Callable[..., dict[str, list[float]]] | None = None
+    score: Callable[..., dict[str, list[float]]] | None = None
 
     @property
     def name(self) -> str:

@@ -50,6 +50,9 @@ CONTESTANTS = {
     "numexpr": Contestant("numexpr"),
     "SciPy": Contestant("scipy"),
     "ONNX Runtime": Contestant("onnxruntime"),
+    "scikit-learn": Contestant("sklearn"),
+    # Ours from Python, as a peer of the C that it exports.
+    "model.predict": Contestant("tensorkit", has_threads_to_choose=False),
     # It takes its thread count with each call, so its entries offer both.
     "pySigLib": Contestant("pysiglib", has_threads_to_choose=False),
 }

@@ -121,8 +121,8 @@ _CPU = Device(
     contestants=CONTESTANTS,
     cases=rows.all_cases,
     start=_start_cpu,
-    effort=Effort(batches=7, batch_seconds=0.008),
-    quick_effort=Effort(batches=5, batch_seconds=0.003),
+    effort=Effort(batches=7, batch_seconds=0.008, splits=30),
+    quick_effort=Effort(batches=5, batch_seconds=0.003, splits=5),
     rounds=2,
     hardware=_processor,
     legend=(

@@ -23,10 +23,12 @@ class MismatchError(Exception):
 
 @dataclass(frozen=True)
 class Effort:
-    """How many batches are timed, and for how long each one should last."""
+    """How many batches are timed, and for how long each one should last; and how many `splits` of a
+    data set are scored."""
 
     batches: int
     batch_seconds: float
+    splits: int = 2
 
 
 def time_call(

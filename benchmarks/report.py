@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
+from benchmarks.case import OURS
 from benchmarks.contestants import versions
 from benchmarks.devices import Device
 from benchmarks.runner import Outcome
@@ -12,6 +15,12 @@ from benchmarks.runner import Outcome
 __all__ = ["as_json", "as_markdown"]
 
 _COLUMNS = "Work", "Case", "tensorkit", "Fastest peer", "Its time", "Ratio", "Target", "Result"
+_SCORE_COLUMNS = "Case", "Splits", "tensorkit", "Peers", "Lead", "As good"
+_SCORE_LEGEND = (
+    "Mean test scores over the same 80/20 splits: accuracy for classes, and otherwise R². The\n"
+    "lead is over the best peer, with the standard error of the paired difference. Ours is as\n"
+    "good unless it is more than two of those behind."
+)
 
 
 def _duration(seconds: float) -> str:
@@ -56,13 +65,28 @@ def _cells(outcome: Outcome, all_peers: bool) -> list[str]:
     return cells
 
 
+def _score_cells(outcome: Outcome) -> list[str]:
+    means = {label: f"{fmean(scores):.4f}" for label, scores in outcome.scores.items()}
+    ours, lead = means.pop(OURS, ""), outcome.score_lead
+    return [
+        outcome.case.detail,
+        str(max(map(len, outcome.scores.values()))),
+        ours,
+        "; ".join(f"{label} {mean}" for label, mean in means.items()),
+        f"{lead[0]:+.4f} ± {lead[1]:.4f}" if lead else "",
+        {True: "yes", False: "**no**", None: "undecided"}[outcome.scores_as_well],
+    ]
+
+
+def _table(heading: Sequence[str], rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(heading, *rows, strict=True)]
+    rule = ["-" * width for width in widths]
+    return [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in (heading, rule, *rows)]
+
+
 def as_markdown(
     device: Device, outcomes: list[Outcome], settings: dict[str, Any], *, all_peers: bool
 ) -> str:
-    rows = [[*_COLUMNS, "Limit", *["Other peers"] * all_peers]]
-    rows += [_cells(outcome, all_peers) for outcome in outcomes]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
     rates = {outcome.case.dtype: outcome.fma_rate for outcome in outcomes if outcome.fma_rate}
     targeted = [outcome.is_met for outcome in outcomes if outcome.case.target is not None]
     packages = versions(device.contestants.values())
@@ -83,7 +107,10 @@ def as_markdown(
     }
     lines = [f"- {title}: {', '.join(values)}" for title, values in facts.items() if values]
     lines += ["", device.legend, ""]
-    lines += [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
+    heading = [*_COLUMNS, "Limit", *["Other peers"] * all_peers]
+    lines += _table(heading, [_cells(outcome, all_peers) for outcome in outcomes])
+    if scored := [_score_cells(outcome) for outcome in outcomes if outcome.scores]:
+        lines += ["", _SCORE_LEGEND, "", *_table(_SCORE_COLUMNS, scored)]
     failures = [
         f"- {name} failed on {outcome.case.name}: {error}"
         for outcome in outcomes
@@ -111,11 +138,14 @@ def as_json(device: Device, outcomes: list[Outcome], settings: dict[str, Any]) -
             "copy_seconds": outcome.copy_seconds,
             "fma_rate": outcome.fma_rate,
             "batches": outcome.batches,
+            "scores": outcome.scores,
+            "scores_as_well": outcome.scores_as_well,
         }
         for outcome in outcomes
     ]
     packages = versions(device.contestants.values())
     return {
+        "device": device.name,
         "hardware": device.hardware(),
         "versions": packages,
         "settings": settings,

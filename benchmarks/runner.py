@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import json
+import math
 import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
-from itertools import product
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median, stdev
 from typing import Any
 
 from benchmarks.case import OURS, Case
@@ -23,6 +23,7 @@ __all__ = ["Outcome", "TurnError", "run"]
 
 _ROOT = Path(__file__).resolve().parent.parent
 _WORKER = sys.executable, "-m", "benchmarks.worker"
+_SCORES = "scores"
 
 
 class TurnError(Exception):
@@ -31,7 +32,7 @@ class TurnError(Exception):
 
 @dataclass
 class Outcome:
-    """All that was measured for a case. `batches` is keyed by contestant, threads and variant.
+    """All that was measured for a case. Its dicts are keyed by contestant, threads and variant.
 
     A figure is `None` if what it needs was not measured. `failures` says what went wrong for whom.
     """
@@ -43,11 +44,15 @@ class Outcome:
     skipped: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
+    scores: dict[str, list[float]] = field(default_factory=dict)
 
     def add(self, label: str, record: dict[str, Any]) -> None:
         """Takes in what a worker wrote about the case."""
         if "error" in record:
             self.failures[label] = record["error"]
+        elif "scores" in record:
+            for variant, scores in record["scores"].items():
+                self.scores[f"{label} {variant}".strip()] = scores
         elif label == LIMITS:
             self.copy_times += record["result"].get("copy_seconds", [])
             self.fma_rates += record["result"].get("fma_rate", [])
@@ -69,6 +74,22 @@ class Outcome:
     @property
     def ratio(self) -> float | None:
         return self.peers[0][1] / self.ours if self.peers and self.ours else None
+
+    @property
+    def score_lead(self) -> tuple[float, float] | None:
+        """Our mean score less the best peer's, and the standard error of that paired difference."""
+        peers = [scores for label, scores in self.scores.items() if label != OURS]
+        if OURS not in self.scores or not peers:
+            return None
+        pairs = zip(self.scores[OURS], max(peers, key=fmean), strict=True)
+        leads = [ours - theirs for ours, theirs in pairs]
+        return fmean(leads), stdev(leads) / math.sqrt(len(leads))
+
+    @property
+    def scores_as_well(self) -> bool | None:
+        """Whether we are at most two standard errors behind the best peer."""
+        lead = self.score_lead
+        return None if lead is None else lead[0] >= -2 * lead[1]
 
     @property
     def copy_seconds(self) -> float | None:
@@ -132,18 +153,25 @@ def run(
         for threads in contestant.thread_settings
     ]
     turns = [(LIMITS, None, list(outcomes)), *(turn for turn in turns if turn[2])]
+    schedule = [(f"round {i + 1} of {rounds}", *turn) for i in range(rounds) for turn in turns]
+    # Scores take many fits and depend on neither the round nor the threads, so they are found once.
+    schedule += [
+        (_SCORES, name, threads, scored)
+        for name, threads, names in turns[1:]
+        if threads in (None, 1) and (scored := [x for x in names if outcomes[x].case.score])
+    ]
     settings = {"device": device.name, "seed": seed, "effort": asdict(effort)}
-    for round_number, (contestant, threads, names) in product(range(1, rounds + 1), turns):
+    for stage, contestant, threads, names in schedule:
         if contestant in missing:
             continue
         label = contestant if threads is None else f"{contestant} [{threads}]"
-        print(f"round {round_number} of {rounds}: {label}", end="", file=sys.stderr, flush=True)
+        print(f"{stage}: {label}", end="", file=sys.stderr, flush=True)
         start = time.perf_counter()
         try:
             # A process that dies costs one case, and a new one takes the rest.
             while names:
                 job = {"contestant": contestant, "cases": names, **settings}
-                records = _take_turn(job, threads)
+                records = _take_turn(job | {"is_scoring": stage == _SCORES}, threads)
                 for name, record in zip(names, records, strict=False):
                     outcomes[name].add(label, record)
                 names = names[len(records) :]

@@ -21,13 +21,17 @@ def main(folder: Path) -> None:
     device = DEVICES[job["device"]]
     cases = {case.name: case for case in device.cases(job["seed"])}
     faulthandler.enable()
-    measure, wait = device.start(job["contestant"], Effort(**job["effort"]))
+    contestant, effort = job["contestant"], Effort(**job["effort"])
+    measure, wait = device.start(contestant, effort)
     with (folder / "results.jsonl").open("w") as results:
         for name in job["cases"]:
             if device.seconds_a_case:
                 faulthandler.dump_traceback_later(device.seconds_a_case, exit=True)
             try:
-                record = {"result": measure(cases[name])}
+                if job["is_scoring"]:
+                    record = {"scores": cases[name].score(contestant, effort)}
+                else:
+                    record = {"result": measure(cases[name])}
             except Exception as error:
                 traceback.print_exc()
                 record = {"error": f"{type(error).__name__}: {error}".splitlines()[0]}

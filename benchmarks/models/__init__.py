@@ -17,6 +17,7 @@ __all__ = ["library"]
 
 _MODULES = {
     OURS: "in_tensorkit",
+    "model.predict": "in_tensorkit",
     "PyTorch": "in_torch",
     "torch.compile": "in_torch",
     "JAX": "in_jax",

@@ -13,7 +13,7 @@ from benchmarks.models.network import RATE, Model, Network, Weights
 from benchmarks.models.series import Series
 from tensorkit import nn
 
-__all__ = ["Learner", "predictors", "solver"]
+__all__ = ["Learner", "built", "predictors", "solver"]
 
 
 def _fill(model: Any, weights: Weights) -> None:
@@ -41,13 +41,14 @@ def _series_body(network: Series) -> list[Any]:
     ]
 
 
-def _model(network: Model, x: np.ndarray) -> Any:
+def built(network: Model, x: np.ndarray, *front: Any) -> Any:
+    """With its initial weights, after the layers in `front`, which have none."""
     if isinstance(network, Series):
         layers, outputs = _series_body(network), network.classes
     else:
         _, *hidden, outputs = network.widths
         layers = [nn.Dense(units, network.activation) for units in hidden]
-    model = nn.Sequential(*layers, nn.Dense(outputs))
+    model = nn.Sequential(*front, *layers, nn.Dense(outputs))
     model.build(x, seed=0)
     _fill(model, network.initial_weights())
     return model
@@ -55,7 +56,7 @@ def _model(network: Model, x: np.ndarray) -> Any:
 
 class Learner:
     def __init__(self, network: Model, data: list[Any], batch: int, device: str, _: str) -> None:
-        self._model, self._data, self._batch = _model(network, data[0]), data, batch
+        self._model, self._data, self._batch = built(network, data[0]), data, batch
         if device != "cpu":
             self._model.to(device)
             self._data = [tk.view(each).to(device) for each in data]
@@ -76,7 +77,7 @@ class Learner:
 
 
 def predictors(network: Network, x: np.ndarray, _: str) -> Iterator[Run]:
-    model = _model(network, x)
+    model = built(network, x)
     yield Run(lambda: model.predict(x))
 
 
@@ -85,7 +86,7 @@ def solver(network: Network, x: Any, y: Any, method: str, _: str) -> Callable[[i
     optimizer = nn.LBFGS if method == "L-BFGS" else nn.LevenbergMarquardt
 
     def solve(iterations: int) -> Weights:
-        model = _model(network, x)
+        model = built(network, x)
         trainer = nn.Trainer(model, loss=network.loss, optimizer=optimizer(), seed=0)
         trainer.fit(x, y, epochs=iterations, progress=False)
         return _weights(model)

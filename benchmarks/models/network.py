@@ -20,7 +20,7 @@ Weights = list[np.ndarray]
 class Model:
     """What the networks share. `data` gives the inputs, the targets and any more that a row has.
 
-    Each defines that, `flops`, `initial_weights`, `loss_at` and `loss_and_gradient`.
+    Each defines that, `flops`, `initial_weights`, `outputs`, `loss_at` and `loss_and_gradient`.
     """
 
     loss: str
@@ -96,8 +96,11 @@ class Network(Model):
             values.append(z)
         return values
 
+    def outputs(self, weights: Weights, x: np.ndarray) -> np.ndarray:
+        return self.layers(weights, x)[-1]
+
     def loss_at(self, weights: Weights, x: np.ndarray, y: np.ndarray) -> float:
-        return self._loss_and_slope(self.layers(weights, x)[-1], y)[0]
+        return self._loss_and_slope(self.outputs(weights, x), y)[0]
 
     def loss_and_gradient(
         self, weights: Weights, x: np.ndarray, y: np.ndarray

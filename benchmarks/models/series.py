@@ -113,12 +113,14 @@ class Series(Model):
             body = [layers.lstm if self.kind == "LSTM" else layers.gru, layers.step(ends - 1)]
         return layers.chain(*body, layers.dense)(iter(weights), x.astype(np.float64, copy=False))
 
-    def loss_at(self, weights: Weights, x: np.ndarray, y: np.ndarray, *lengths: Any) -> float:
+    def outputs(self, weights: Weights, x: np.ndarray, *lengths: Any) -> np.ndarray:
         """In pieces, since a pass keeps all that its gradient would need."""
         cuts = range(_PIECE, len(x), _PIECE)
         pieces = zip(*(np.split(each, cuts) for each in (x, *lengths)), strict=True)
-        z = np.concatenate([self._pass(weights, *piece)[0] for piece in pieces])
-        return self._loss_and_slope(z, y)[0]
+        return np.concatenate([self._pass(weights, *piece)[0] for piece in pieces])
+
+    def loss_at(self, weights: Weights, x: np.ndarray, y: np.ndarray, *lengths: Any) -> float:
+        return self._loss_and_slope(self.outputs(weights, x, *lengths), y)[0]
 
     def loss_and_gradient(
         self, weights: Weights, x: np.ndarray, y: np.ndarray, *lengths: Any

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from benchmarks.case import Case, Sizes
 from benchmarks.rows import (
+    autograd,
     checked,
     eager,
+    estimators,
+    exported,
     fused,
     memory,
     other,
@@ -32,6 +35,9 @@ _GROUPS = (
     second_order,
     startup,
     series,
+    estimators,
+    autograd,
+    exported,
     other,
 )
 

@@ -9,9 +9,9 @@ import numpy as np
 from benchmarks.case import Case, Sizes, size_label, uniform
 from benchmarks.formulas import Formula
 
-__all__ = ["cases"]
+__all__ = ["FORMULAS", "cases"]
 
-_FORMULAS = {
+FORMULAS = {
     "polynomial": (
         "(((((((0.1 * x - 0.2) * x + 0.3) * x - 0.4) * x + 0.5) * x - 0.6) * x + 0.7) * x - 0.8)"
         " * x + 0.9"
@@ -25,7 +25,7 @@ _SUM_TOLERANCE = 512
 
 
 def cases(sizes: Sizes) -> Iterator[Case]:
-    for work, text in _FORMULAS.items():
+    for work, text in FORMULAS.items():
         formula = Formula(text)
         arity = len(formula.inputs)
         for nominal in (10**3, 10**4, 10**5, 10**6):

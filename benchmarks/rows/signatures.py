@@ -15,7 +15,7 @@ from benchmarks.entries import pysiglib_entry, tensorkit_entry
 from benchmarks.rows.paths import path_case
 from benchmarks.tensor_algebra import Algebra
 
-__all__ = ["GROUP", "cases"]
+__all__ = ["GROUP", "backprop_case", "cases"]
 
 GROUP = "signature"
 # The gradient at a point is the small difference of those of two segments, in each of which
@@ -143,6 +143,11 @@ def _case(work: _Work, is_gradient: bool, **fields: Any) -> Case:
         tolerance=max(_TOLERANCE, is_gradient * _TOLERANCE_A_POINT * work.points),
         **fields,
     )
+
+
+def backprop_case(shape: tuple[int, int, int], degree: int, sizes: Sizes) -> Case:
+    """For a group that finds the same gradient in another way."""
+    return _case(_Work(*shape, degree).drawn(sizes), is_gradient=True)
 
 
 def _combination(work: _Work) -> Case:

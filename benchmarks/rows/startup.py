@@ -21,7 +21,7 @@ from benchmarks.measure import Effort, compare
 from benchmarks.models.network import Network
 from benchmarks.rows.training import GROUP
 
-__all__ = ["cases"]
+__all__ = ["cases", "with_cache"]
 
 _WIDTHS, _ROWS, _BATCH, _EPOCHS = (64, 64, 10), 1500, 32, 40
 # Compiling PyTorch's step or JAX's shuffle would cost more than so short a run can save.
@@ -45,8 +45,8 @@ class _Job:
         return self.network.loss_at(self.network.trained([x, y], self.batch, _EPOCHS), x, y)
 
 
-def _environment(cache: Path) -> dict[str, str]:
-    """Python's bytecode is always cached, as it is for an installed package."""
+def with_cache(cache: Path) -> dict[str, str]:
+    """A new process's variables. Bytecode is always cached, as it is for an installed package."""
     return os.environ | {
         "PYTHONDONTWRITEBYTECODE": "",
         "TENSORKIT_CACHE_DIR": str(cache),
@@ -64,7 +64,7 @@ def _launch(job: _Job, contestant: str, count: int) -> dict[str, list[float]]:
     with tempfile.TemporaryDirectory(prefix="tensorkit-benchmark-") as folder:
         Path(folder, "job.pickle").write_bytes(pickle.dumps((contestant, arguments, _EPOCHS)))
         for number in range(job.is_warm + count):
-            variables = _environment(Path(folder, f"cache-{0 if job.is_warm else number}"))
+            variables = with_cache(Path(folder, f"cache-{0 if job.is_warm else number}"))
             start = time.perf_counter()
             subprocess.run([*_COMMAND, folder], env=variables, check=True)
             figures["seconds"].append(time.perf_counter() - start)

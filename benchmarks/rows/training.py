@@ -117,7 +117,7 @@ def _prediction(network: Network, rows: int, **fields: Any) -> Case:
         work="predict",
         detail=f"{network}, {'one row' if rows == 1 else f'{rows:,} rows'}",
         inputs=uniform("float32", (rows, network.widths[0])),
-        reference=lambda x: network.layers(network.initial_weights(), x)[-1],
+        reference=lambda x: network.outputs(network.initial_weights(), x),
         entries={name: partial(entry, name) for name in contestants},
         bytes_moved=0,
         flops=network.flops(rows, trains=False),
