@@ -64,8 +64,9 @@ def check_packages():
         run(builder, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", scratch, ROOT)
         for number, source in enumerate([next(scratch.glob("*.whl")), f"git+{ROOT.as_uri()}"]):
             python = environment(scratch / f"environment{number}", source)
-            for example in ("speakers", "vowels"):
+            for example in ("speakers", "vowels", "own_operators/train"):
                 run(python, "-I", ROOT / f"examples/{example}.py", folder=scratch)
+            run(python, "-I", "-m", "tensorkit", folder=scratch)
 
 
 def check_gpu(*arguments):
