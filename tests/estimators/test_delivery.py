@@ -92,5 +92,6 @@ def test_on_a_gpu(cuda, make, y):
     there, here = (make(4, epochs=2, device=device).fit(X, y) for device in (cuda, "cpu"))
     assert there.model_.device == "cuda"
     for each in there, pickle.loads(pickle.dumps(there)):
-        assert type(found := result(each, X)) is np.ndarray
+        found = result(each, X)
+        assert type(found) is np.ndarray
         np.testing.assert_allclose(found, result(here, X), atol=1e-3)
