@@ -13,6 +13,7 @@ import numpy as np
 from tensorkit.core.arrays import Array, check_array, detached
 from tensorkit.core.dtypes import DTYPES, FLOATS
 from tensorkit.core.errors import DTypeError
+from tensorkit.core.shape import MAX_RANK
 from tensorkit.core.storage import moved
 from tensorkit.core.views import unwrap
 from tensorkit.graph.kinds import as_argument
@@ -36,6 +37,8 @@ __all__ = [
     "require_finite",
     "split",
 ]
+
+_FLOATS = {np.dtype("float32"), np.dtype("float64")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +70,10 @@ class Samples:
 
 def as_data(operation: str, name: str, given: Any) -> Array:
     """An array that kernels can read, which is not a copy if tensorkit has its dtype."""
+    # A list may hold thousands of short series.
+    is_plain = type(given) is np.ndarray and given.dtype in _FLOATS and given.flags.aligned
+    if is_plain and 0 < given.ndim <= MAX_RANK:
+        return given  # type: ignore[no-any-return]
     if hasattr(given, "toarray"):
         raise DTypeError(f"{operation}: {name} is a sparse matrix; pass {name}.toarray()")
     array = unwrap(as_argument(given, f"{operation}: {name}"))
@@ -122,8 +129,9 @@ def items_of(
     """The arrays of a list of series that differ in length, or of frames."""
     if (items := series_of(operation, given, lengths, 1)) is None:
         return None
-    names = names or column_names(items[0])
-    return [as_data(operation, name, in_order(operation, each, names)) for each in items]
+    if names := names or column_names(items[0]):
+        items = [in_order(operation, each, names) for each in items]
+    return [as_data(operation, name, each) for each in items]
 
 
 def as_series(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ __all__ = ["as_lengths", "is_listed", "over_series", "padded", "refuse_out", "se
 
 # In elements. With more padding than this, and than there is data, series go in several groups.
 _LITTLE_PADDING = 1 << 20
+_SHAPE = operator.attrgetter("shape")
 
 
 def as_lengths(operation: str, lengths: Any) -> Any:
@@ -45,9 +47,13 @@ def series_of(operation: str, given: Any, lengths: Any, rank: int) -> list[Any] 
     if not is_listed(given):
         return None
     items, is_objects = list(given), not isinstance(given, list | tuple)
-    if not (items and all(map(_is_sized, items))):
+    if _are_arrays(items):
+        outlines = set(map(_SHAPE, items))
+    else:
+        outlines = set(map(_outline, items)) if items and all(map(_is_sized, items)) else {()}
+    if () in outlines:
         return None
-    is_even = len({_outline(each) for each in items}) == 1
+    is_even = len(outlines) == 1
     if len(_outline(items[0])) < rank:
         if not is_even:
             raise ValueError(
@@ -68,6 +74,11 @@ def series_of(operation: str, given: Any, lengths: Any, rank: int) -> list[Any] 
     return items
 
 
+def _are_arrays(items: Sequence[Any]) -> bool:
+    """Thousands of short series must not each take a turn through Python's general code."""
+    return set(map(type, items)) == {np.ndarray}
+
+
 def _is_sized(item: Any) -> bool:
     return isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
 
@@ -84,14 +95,19 @@ def _is_on_gpu(item: Any) -> bool:
 
 
 def _arrays(operation: str, items: Sequence[Any], shortest: int = 1) -> list[Array]:
-    if len(names := {tuple(each.columns) for each in items if hasattr(each, "columns")}) > 1:
-        raise ValueError(f"{operation}: the frames need the same columns in one order, not {names}")
-    arrays = [unwrap(as_argument(detached(each), operation)) for each in items]
-    for number, each in enumerate(arrays):
-        if len(each) < shortest or each.shape[1:] != arrays[0].shape[1:]:
+    arrays = list(items)
+    if not _are_arrays(items):
+        if len(names := {tuple(each.columns) for each in items if hasattr(each, "columns")}) > 1:
             raise ValueError(
-                f"{operation}: series {number} has shape {each.shape} and the first has "
-                f"{arrays[0].shape}; each needs at least one step, and the same channels last"
+                f"{operation}: the frames need the same columns in one order, not {names}"
+            )
+        arrays = [unwrap(as_argument(detached(each), operation)) for each in items]
+    shapes = list(map(_SHAPE, arrays))
+    for shape in dict.fromkeys(shapes):
+        if not shape or shape[0] < shortest or shape[1:] != shapes[0][1:]:
+            raise ValueError(
+                f"{operation}: series {shapes.index(shape)} has shape {shape} and the first has "
+                f"{shapes[0]}; each needs at least one step, and the same channels last"
             )
     return arrays
 
@@ -106,8 +122,8 @@ def padded(operation: str, items: Sequence[Any], shortest: int = 1) -> tuple[Arr
     if needs_gradient(items):
         torch = sys.modules["torch"]
         return torch.cat(list(map(torch.as_tensor, items)))[places], lengths
-    steps = np.concatenate([storage.moved(each, "cpu", operation) for each in arrays])
-    return storage.moved(steps[places], storage.device_of(arrays[0]), operation), lengths
+    on_host = arrays if _are_arrays(arrays) else [storage.moved(x, "cpu", operation) for x in arrays]
+    return storage.moved(np.concatenate(on_host).take(places, 0), storage.device_of(arrays[0]), operation), lengths
 
 
 def over_series(
