@@ -202,6 +202,17 @@ def test_workers_do_not_oversubscribe_the_cores(client):
     assert sum(client.nthreads().values()) <= CPU_COUNT + 1
 
 
+def test_nor_does_one_without_a_nanny(run_python):
+    with environment_without_a_cap():
+        done = run_python("""
+            import tensorkit as tk
+            from distributed import Client
+            with Client(processes=False, host="127.0.0.1", dashboard_address=None) as client:
+                print(client.submit(lambda: tk.Backend.instance().threads_number).result())
+        """)
+    assert done.stdout == "1\n"
+
+
 def test_nor_do_joblibs(run_python):
     with environment_without_a_cap():
         cores = default_threads_number()

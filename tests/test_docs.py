@@ -1,7 +1,9 @@
+import os
 import re
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -18,6 +20,9 @@ def test_the_code_blocks_run_in_order(page, request, monkeypatch, tmp_path):
     The project's own commands are for `.ci/run`, from which this test is run."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
+    # Dask sets variables for its workers in this process.
+    (environment := mock.patch.dict(os.environ)).start()
+    request.addfinalizer(environment.stop)
     if page.name == "cuda.md":
         request.getfixturevalue("cuda")
     namespace = {"__name__": "manual"}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import os
+import sys
 from pathlib import Path
 
 from tensorkit.core.alignment import align_up
@@ -60,7 +61,18 @@ def default_threads_number(root: Path = Path("/")) -> int:
     requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if requested.isdecimal() and int(requested) > 0:
         limits.append(int(requested))
+    elif _is_dask_task():
+        limits.append(1)
     return min(limits + _cgroup_quotas(root))
+
+
+def _is_dask_task() -> bool:
+    """Dask has a task running on each core, but tells only workers under a nanny so."""
+    try:
+        sys.modules["distributed"].get_worker()
+    except (KeyError, AttributeError, ValueError):
+        return False
+    return True
 
 
 def _cgroup_quotas(root: Path) -> list[int]:

@@ -52,7 +52,7 @@ class SignatureFeatures(TransformerMixin, Reader):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any = None) -> Self:
         x, lengths = self._training_inputs(X)
-        x = x if x.ndim == 3 else x[..., None]
+        x = self._for_model(x)
         options = {n: getattr(self, n) for n in ("time_aug", "lead_lag", "basepoint", "dyadic")}
         signature = (nn.LogSignature if self.log else nn.Signature)(self.degree, **options)
         scaler = nn.Standardize()
@@ -69,8 +69,10 @@ class SignatureFeatures(TransformerMixin, Reader):  # type: ignore[misc]
 
     def transform(self, X: Any) -> Any:
         """A row for each series, in the dtype of the data that it was fitted on."""
-        x = self._inputs("transform", X)
-        return self.model_.predict(x if self._rank == 3 else x[..., None])
+        return self._predicted("transform", X)
+
+    def _for_model(self, x: Any) -> Any:
+        return x if self._rank == 3 else x[..., None]
 
     def get_feature_names_out(self, input_features: Any = None) -> Any:
         """Each word by the names of its channels, and by its part of the series if `dyadic`."""

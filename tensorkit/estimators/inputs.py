@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,20 @@ from tensorkit.operators.ragged import padded, series_of
 __all__ = ["Reader"]
 
 _FLOATS = [np.float64, np.float32]
+
+
+def _require_numbers(operation: str, frame: Any) -> None:
+    for name in column_names(frame) or ():
+        with contextlib.suppress(TypeError, ValueError):
+            if getattr(frame[name].dtype, "kind", "O") not in "mM":
+                check_array(
+                    frame[[name]], dtype=float, ensure_all_finite=False, ensure_min_samples=0
+                )
+                continue
+        raise ValueError(
+            f"{operation}: the column {name!r} of X holds {frame[name].dtype}, but must hold "
+            "numbers; encode it first, as with a ColumnTransformer"
+        )
 
 
 class Reader(BaseEstimator):  # type: ignore[misc]
@@ -38,15 +53,28 @@ class Reader(BaseEstimator):  # type: ignore[misc]
         if isinstance(x, list):
             x, lengths = padded(operation, x)
             x = x if x.dtype in _FLOATS else x.astype(np.float64)
-        if not (is_finite := np.isfinite(x)).all():
-            index = np.unravel_index(is_finite.argmin(), x.shape)
-            raise not_finite(operation, "X", x.dtype.name, tuple(map(int, index)), x[index])
+        self._require_finite(operation, x)
         return x, lengths
 
-    def _inputs(self, method: str, given: Any) -> Any:
-        """For the fitted model's `predict`, which sees to it that they are finite."""
+    def _predicted(self, method: str, given: Any) -> Any:
         check_is_fitted(self)
-        return self._read(f"{type(self).__name__}.{method}", given, self._names, is_first=False)
+        operation = f"{type(self).__name__}.{method}"
+        x = self._read(operation, given, self._names, is_first=False)
+        try:
+            return self.model_.predict(self._for_model(x))
+        except ValueError:
+            if isinstance(x, np.ndarray):
+                self._require_finite(operation, x)
+            raise
+
+    def _for_model(self, x: Any) -> Any:
+        return x
+
+    def _require_finite(self, operation: str, x: Array) -> None:
+        if not (is_finite := np.isfinite(x)).all():
+            *place, column = index = np.unravel_index(is_finite.argmin(), x.shape)
+            name = repr(self._names[column]) if self._names else column
+            raise not_finite(operation, "X", x.dtype.name, (*place, name), x[index]) from None
 
     def _read(self, operation: str, given: Any, names: list[str] | None, *, is_first: bool) -> Any:
         x: Any
@@ -57,7 +85,11 @@ class Reader(BaseEstimator):  # type: ignore[misc]
         else:
             table = given = in_order(operation, given, names)
             options = {"dtype": _FLOATS, "ensure_all_finite": False, "allow_nd": True}
-            x = check_array(given, estimator=self, input_name="X", **options)
+            try:
+                x = check_array(given, estimator=self, input_name="X", **options)
+            except (TypeError, ValueError):
+                _require_numbers(operation, given)
+                raise
             rank = x.ndim
         if rank > 3 or 0 in x[0].shape:
             raise ValueError(

@@ -5,18 +5,24 @@ from __future__ import annotations
 import copy
 import math
 import numbers
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tensorkit import nn
+from tensorkit.core.arrays import Array
 from tensorkit.core.nesting import flatten
 from tensorkit.operators.signatures.public import signature_length
 
 __all__ = [
+    "Task",
     "as_body",
     "batch_size",
+    "classifying",
+    "decay_for_noise",
     "epochs",
     "has_only_units",
-    "label_smoothing",
     "series_features",
     "weight_decay",
 ]
@@ -25,6 +31,8 @@ _HIDDEN = 64, 32
 # A signature's degree and its windows are raised while it has no more features than this.
 _FEATURES = 500
 _MOST_AT_DEGREE_2 = 10_000
+# The share of the variation that the first choice of decay allows for.
+_LITTLE_NOISE = 0.2
 
 
 def as_body(operation: str, layers: Any) -> list[nn.Layer]:
@@ -73,9 +81,41 @@ def weight_decay(rows: int, features: int, outputs: int, batch: int) -> float:
     return _rounded(min(3, 6 * features / rows * math.sqrt(max(batch, 32) / outputs)))
 
 
-def label_smoothing(rows: int, classes: int) -> float:
-    """As if each class had four more rows, spread over all the others."""
-    return _rounded(min(0.1, 4 * classes / rows))
+def decay_for_noise(decay: float, features: int, unexplained: float) -> float:
+    """The decay for a second run, after one that left this share of the targets' variation. The
+    fewer the features, the likelier that this is detail still to learn rather than noise."""
+    factor = min(unexplained / _LITTLE_NOISE, features / 2, 4)
+    return _rounded(min(decay * max(factor, 1), 4))
+
+
+@dataclass(frozen=True)
+class Task:
+    """A loss, with its values for a `perfect` model and for a `constant` one, and how many
+    independent `outputs` each row tells of."""
+
+    loss: Any
+    perfect: float = 0
+    constant: float = 1
+    outputs: int = 1
+
+    def unexplained(self, loss: float) -> float:
+        spread = self.constant - self.perfect
+        return (loss - self.perfect) / spread if spread > 0 else 0
+
+
+def classifying(totals: Array, rows: int, smoothing: float | None) -> Task:
+    """For classes with these total weights. By default the labels are smoothed as if each class
+    had four more rows, spread over all the others."""
+    count, total = len(totals), totals.sum()
+    if smoothing is None:
+        smoothing = _rounded(min(0.1, 4 * count / max(rows, total)))
+    loss = nn.CrossEntropy(smoothing)
+
+    def entropy(shares: Array) -> float:
+        smooth = (1 - smoothing) * shares + smoothing / count
+        return float(-smooth @ np.log(np.where(smooth, smooth, 1)))
+
+    return Task(loss, entropy(np.arange(count) == 0), entropy(totals / total), count - 1)
 
 
 def _rounded(setting: float) -> float:

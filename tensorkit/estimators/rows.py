@@ -23,10 +23,14 @@ def canonical(columns: list[Array], weights: Array) -> tuple[Array, Array]:
     """
     tables = [each.reshape(len(each), -1) for each in columns]
     random = np.random.default_rng(0)
-    with np.errstate(all="ignore"):
-        keys = sum(np.einsum("ij,j->i", x, random.uniform(1, 2, x.shape[1])) for x in tables)
+    counts, keys = weights > 0, np.zeros(len(weights))
+    for table in tables:
+        sizes = np.max(abs(table), 0, initial=0, where=counts[:, None]).astype(np.float64)
+        with np.errstate(all="ignore"):
+            factors = random.uniform(1, 2, len(sizes)) / np.where(sizes > 1e-300, sizes, 1)
+            keys += np.einsum("ij,j->i", table, factors)
     order = np.argsort(keys, kind="stable")
-    order = order[weights[order] > 0]
+    order = order[counts[order]]
     is_new = np.arange(len(order)) == 0
     for table in tables:
         step = max(1, _PIECE // table.shape[1])

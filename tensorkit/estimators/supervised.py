@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
+import numbers
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state
-from sklearn.utils.class_weight import compute_sample_weight
+from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
@@ -44,8 +46,8 @@ class _Network(Reader):
     random_state: Any = None
     verbose: bool = False
 
-    def _targets(self, y: Any) -> tuple[Array, Any]:
-        """As numbers, and the weight that each row has for its target."""
+    def _targets(self, y: Any, weights: Array) -> tuple[Array, Array]:
+        """As numbers, and the weights of the rows with any that their targets add."""
         raise NotImplementedError
 
     def _learn(self, body: list[nn.Layer], samples: Samples, batch: int) -> nn.Layer:
@@ -55,31 +57,20 @@ class _Network(Reader):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Trains a new network on a table, or on series in a 3-D array or a list."""
         operation = f"{type(self).__name__}.fit"
-        if y is None:
-            raise ValueError(f"{operation}: requires y to be passed, but the target y is None")
+        if not (self.validation is None or isinstance(self.validation, numbers.Real)):
+            raise ValueError(f"{operation}: validation must be a share of the rows, or None")
         body = recipe.as_body(operation, self.layers)
-        inner = (layer for each in body for layer in each.named_layers().values())
+        inner = [layer for each in body for layer in each.named_layers().values()]
         has_tokens = any(isinstance(each, nn.Embedding) for each in inner)
         x, lengths = self._training_inputs(X, has_tokens=has_tokens)
-        y, weights = self._targets(y)
-        if len(y) != len(x):
-            raise ValueError(
-                f"{operation}: X has {len(x)} samples and y has {len(y)}; they must be as many"
-            )
-        given = np.ones(len(x)) if sample_weight is None else sample_weight
-        if not (weights := weights * as_weights(operation, given, len(x))).any():
-            raise ValueError(f"{operation}: every sample weight is zero")
-        rows, weights = canonical([x, y, *([] if lengths is None else [lengths])], weights)
-        batch = recipe.batch_size(len(rows)) if self.batch_size is None else self.batch_size
-        batch = min(integer(batch, operation, "batch_size", minimum=1), len(rows))
-        if self.validation is None:
-            rows, weights = in_whole_batches(rows, weights, batch)
-        samples = Samples(x[rows], y[rows], weights, None if lengths is None else lengths[rows])
+        samples, batch = self._samples(operation, x, lengths, y, sample_weight)
 
         self._seed = check_random_state(self.random_state).randint(2**31 - 1)
         if x.ndim == 3 and recipe.has_only_units(self.layers):
             body = recipe.series_features(x.shape[-1]) + body
-        body = [nn.Standardize()] * (self.standardize and not has_tokens) + body
+        first = next((each for each in inner if type(each) is not nn.Sequential), None)
+        if self.standardize and not (has_tokens or isinstance(first, nn.Standardize)):
+            body = [nn.Standardize(), *body]
         if x.ndim == 3 or has_tokens:
             front = nn.Sequential(body).build(x, seed=self._seed)
             body += [nn.MeanPool()] * (rehearse(front, x).outputs[front].ndim == 3)
@@ -88,30 +79,68 @@ class _Network(Reader):
         self.model_ = model
         return self
 
-    def _train(
-        self, model: nn.Layer, loss: Any, samples: Samples, batch: int, outputs: int
-    ) -> None:
-        name, rows = type(self).__name__, len(samples.x)
-        epochs = recipe.epochs(rows, batch) if self.epochs is None else self.epochs
-        epochs = integer(epochs, name, "epochs", minimum=1)
-        if (decay := self.weight_decay) is None:
-            decay = recipe.weight_decay(rows, samples.x.shape[-1], outputs, batch)
-        optimizer = self.optimizer
-        if optimizer is None:
-            optimizer = nn.Adam(
-                nn.CosineDecay(self.learning_rate, epochs=epochs), weight_decay=decay
+    def _samples(
+        self, operation: str, x: Array, lengths: Any, y: Any, weights: Any
+    ) -> tuple[Samples, int]:
+        """The rows to train on, and the size of a batch."""
+        if y is None:
+            raise ValueError(f"{operation}: requires y to be passed, but the target y is None")
+        if (count := len(np.atleast_1d(np.asarray(y)))) != len(x):
+            raise ValueError(
+                f"{operation}: X has {len(x)} samples and y has {count}; they must be as many"
             )
-        self.history_ = nn.Trainer(model.to(self.device), loss, optimizer, seed=self._seed).fit(
-            samples.x,
-            samples.y,
-            epochs=epochs,
-            batch_size=batch,
-            validation=self.validation,
-            patience=self.patience,
-            sample_weight=samples.weights,
-            lengths=samples.lengths,
-            progress=self.verbose,
-        )
+        weights = np.ones(count) if weights is None else as_weights(operation, weights, count)
+        y, weights = self._targets(y, weights)
+        if not weights.any():
+            raise ValueError(f"{operation}: every sample weight is zero")
+        rows, weights = canonical([x, y, *([] if lengths is None else [lengths])], weights)
+        batch = recipe.batch_size(len(rows)) if self.batch_size is None else self.batch_size
+        batch = min(integer(batch, operation, "batch_size", minimum=1), len(rows))
+        if self.validation is None:
+            rows, weights = in_whole_batches(rows, weights, batch)
+        return Samples(x[rows], y[rows], weights, None if lengths is None else lengths[rows]), batch
+
+    def _train(self, model: nn.Layer, task: recipe.Task, samples: Samples, batch: int) -> None:
+        rows, features = len(samples.x), samples.x.shape[-1]
+        epochs = recipe.epochs(rows, batch) if self.epochs is None else self.epochs
+        epochs = integer(epochs, type(self).__name__, "epochs", minimum=1)
+        # A trainer marks what it has traced, and the settings must stay as they are.
+        loss, optimizer = copy.deepcopy((task.loss, self.optimizer))
+        trainer = nn.Trainer(model.to(self.device), loss, seed=self._seed)
+
+        def run(decay: float) -> nn.History:
+            schedule = nn.CosineDecay(self.learning_rate, epochs=epochs)
+            trainer.optimizer = (
+                nn.Adam(schedule, weight_decay=decay) if optimizer is None else optimizer
+            )
+            return trainer.fit(
+                samples.x,
+                samples.y,
+                epochs=epochs,
+                batch_size=batch,
+                validation=self.validation,
+                patience=self.patience,
+                sample_weight=samples.weights,
+                lengths=samples.lengths,
+                progress=self.verbose,
+            )
+
+        chosen = recipe.weight_decay(rows, features, task.outputs, batch)
+        self.history_ = history = run(chosen if self.weight_decay is None else self.weight_decay)
+        is_free = all(x is None for x in (self.weight_decay, optimizer, self.validation))
+        if is_free and history.reason == "epochs":
+            stronger = recipe.decay_for_noise(chosen, features, task.unexplained(history.loss[-1]))
+            if stronger > chosen:
+                self.history_ = run(stronger)
+
+    def _outputs(self, method: str, X: Any) -> Array:
+        outputs: Array = self._predicted(method, X)
+        if not (is_finite := np.isfinite(outputs).all(1)).all():
+            raise ValueError(
+                f"{type(self).__name__}.{method}: the network overflows on row "
+                f"{is_finite.argmin()} of X, whose values are far beyond those it was fitted on"
+            )
+        return outputs
 
 
 @dataclass(eq=False, repr=False)
@@ -132,8 +161,12 @@ class Classifier(ClassifierMixin, _Network):  # type: ignore[misc]
     class_weight: Any = None
     label_smoothing: float | None = None
 
-    def _targets(self, y: Any) -> tuple[Array, Any]:
+    def _targets(self, y: Any, weights: Array) -> tuple[Array, Array]:
         labels = column_or_1d(y, warn=True)
+        for row, label in enumerate(labels) if labels.dtype.kind in "Of" else ():
+            # None, NaN and pandas' NA.
+            if label is None or str(label == label) != "True":
+                raise ValueError(f"Classifier.fit: y has no label at row {row}, but NaN or None")
         check_classification_targets(labels)
         self.classes_, indices = np.unique(labels, return_inverse=True)
         if len(self.classes_) < 2:
@@ -141,25 +174,33 @@ class Classifier(ClassifierMixin, _Network):  # type: ignore[misc]
                 f"Classifier.fit: y has {len(self.classes_)} class, {self.classes_.tolist()}, but "
                 "needs two or more"
             )
-        has_weights = self.class_weight is not None
-        return indices, compute_sample_weight(self.class_weight, labels) if has_weights else 1
+        if self.class_weight is None:
+            return indices, weights
+        if self.class_weight == "balanced":
+            totals = np.bincount(indices, weights)
+            return indices, weights * (totals.mean() / np.where(totals, totals, 1))[indices]
+        factors = compute_class_weight(self.class_weight, classes=self.classes_, y=labels)
+        if not ((factors >= 0) & (factors < np.inf)).all():
+            raise ValueError(
+                f"Classifier.fit: class_weight is {self.class_weight}, but weights must be finite "
+                "and not negative"
+            )
+        return indices, weights * factors[indices]
 
     def _learn(self, body: list[nn.Layer], samples: Samples, batch: int) -> nn.Layer:
-        count = len(self.classes_)
-        if (smoothing := self.label_smoothing) is None:
-            smoothing = recipe.label_smoothing(len(samples.x), count)
-        model = nn.Sequential(*body, nn.Dense(count))
-        self._train(model, nn.CrossEntropy(smoothing), samples, batch, count - 1)
+        totals = np.bincount(samples.y, samples.weights, len(self.classes_))
+        model = nn.Sequential(*body, nn.Dense(len(totals)))
+        task = recipe.classifying(totals, len(samples.y), self.label_smoothing)
+        self._train(model, task, samples, batch)
         return model
 
     def predict(self, X: Any) -> Any:
         """The likeliest class of each sample."""
-        x = self._inputs("predict", X)
-        return self.classes_[self.model_.predict(x).argmax(1)]
+        best = self._outputs("predict", X).argmax(1)
+        return self.classes_[best]
 
     def predict_log_proba(self, X: Any) -> Any:
-        x = self._inputs("predict_proba", X)
-        return log_softmax(self.model_.predict(x).astype(np.float64))
+        return log_softmax(self._outputs("predict_proba", X).astype(np.float64))
 
     def predict_proba(self, X: Any) -> Any:
         """A row for each sample, with the probability of each of `classes_`."""
@@ -186,16 +227,16 @@ class Regressor(RegressorMixin, _Network):  # type: ignore[misc]
         tags.target_tags.multi_output = True
         return tags
 
-    def _targets(self, y: Any) -> tuple[Array, Any]:
+    def _targets(self, y: Any, weights: Array) -> tuple[Array, Array]:
         y = check_array(y, ensure_2d=False, dtype=np.float64, estimator=self, input_name="y")
         self._target_shape = y.shape[1:]
-        return y.reshape(len(y), -1), 1
+        return y.reshape(len(y), -1), weights
 
     def _learn(self, body: list[nn.Layer], samples: Samples, batch: int) -> nn.Layer:
         centre, deviation = samples.y.mean(0), samples.y.std(0)
         scaled = (samples.y - centre) / np.where(deviation > 0, deviation, 1)
         model = nn.Sequential(*body, nn.Dense(len(centre)))
-        self._train(model, self.loss, replace(samples, y=scaled), batch, 1)
+        self._train(model, recipe.Task(self.loss), replace(samples, y=scaled), batch)
         whole = nn.Sequential(*model.layers, units := nn.Rescale()).build(samples.x)
         write(units.scale, deviation)
         write(units.offset, centre)
@@ -203,5 +244,4 @@ class Regressor(RegressorMixin, _Network):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Any:
         """The targets of each sample, in float64."""
-        x = self._inputs("predict", X)
-        return self.model_.predict(x).reshape(-1, *self._target_shape)
+        return self._outputs("predict", X).reshape(-1, *self._target_shape)
