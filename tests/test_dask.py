@@ -207,7 +207,8 @@ def test_nor_does_one_without_a_nanny(run_python):
         done = run_python("""
             import tensorkit as tk
             from distributed import Client
-            with Client(processes=False, host="127.0.0.1", dashboard_address=None) as client:
+            address = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None}
+            with Client(processes=False, **address) as client:
                 print(client.submit(lambda: tk.Backend.instance().threads_number).result())
         """)
     assert done.stdout == "1\n"
