@@ -10,18 +10,20 @@ from tensorkit.core.alignment import align_up
 from tensorkit.core.dtypes import computing_dtype
 from tensorkit.functional.basic import at_most, operation_count
 from tensorkit.functional.expression import Expr, Scalar, select
+from tensorkit.graph.fusion import CHEAP
 from tensorkit.graph.recipe import Bound, Evaluator, Instruction, Loader, Recipe, loader_at
 from tensorkit.kernels.cells import cells
 from tensorkit.kernels.kernel import Launch, kernel
 from tensorkit.kernels.language import Builder, Tensor, pieces
 from tensorkit.kernels.operand import Operand, merge_axes
-from tensorkit.kernels.target import scheduled_device
+from tensorkit.kernels.target import scheduled_device, scheduled_target
 
 __all__ = [
     "by_stride",
     "choose_unroll",
     "copy",
     "elementwise",
+    "has_short_rows",
     "row_loader",
     "store_results",
 ]
@@ -30,11 +32,20 @@ __all__ = [
 _STREAM_FROM = 24 << 20
 _TILE = 32, 128
 _MAX_TILED = 4
+_SHORT_ROW, _MANY_ROWS = 64, 2048
+# The rows of a strip, and the longest row that leaves most lanes idle.
+_STRIP, _IDLE = 32, 4
 # No target has more lanes, so a tile this large always holds a whole square of them.
 _SMALLEST_TILED = 32
 # What a warp of a GPU takes, in elements: one batch of loads at least, and few enough to spread.
 _GPU_PIECE = 256, 1024
 _GPU_TILE_LANES = 128
+
+
+def has_short_rows(shape: Sequence[int]) -> bool:
+    """Whether the last axis is too short for a task on a CPU, often enough to repay a kernel."""
+    is_many = len(shape) > 1 and shape[-2] >= _STRIP and math.prod(shape[:-1]) >= _MANY_ROWS
+    return is_many and 0 < shape[-1] < _SHORT_ROW and scheduled_target().is_native
 
 
 def by_stride(operand: Operand, axes: Sequence[int]) -> list[int]:
@@ -107,6 +118,44 @@ def map_rows(
         rows = [each.row(*row) for each in sources]
         targets = [each.row(*row).streaming(stream) for each in results]
         _sweep(k, recipe, rows, targets, numbers, (start, at_most(start + piece, shape[-1])))
+
+
+@kernel
+def map_strips(
+    k: Builder,
+    sources: list[Tensor],
+    results: list[Tensor],
+    numbers: list[Expr],
+    shape: tuple[Expr, ...],
+    block: tuple[Expr, Expr],
+    *,
+    recipe: Recipe,
+) -> None:
+    """For many short rows on a CPU. The lanes go down a `block` of the last two axes with one mask,
+    which a loop along each row would set up anew."""
+    lanes = _lanes(k, recipe, sources + results)
+    for *outer, down, across in k.tasks(*shape[:-2], *map(pieces, shape[-2:], block), lanes=lanes):
+        top, left = down * block[0], across * block[1]
+        for column in k.lanes(left, at_most(left + block[1], shape[-1])):
+            for row in k.range(top, at_most(top + block[0], shape[-2])):
+                index = *outer, row, column
+                evaluate = Evaluator(recipe, numbers, loader_at(sources, index))
+                store_results(k, recipe, evaluate, results, index)
+
+
+def _in_strips(
+    bound: Bound, sources: list[Operand], results: list[Operand], shape: tuple[int, ...]
+) -> Launch:
+    """The lanes lie along the rows, unless they would gather under a mask or mostly idle."""
+    recipe, (*outer, height, width) = bound.recipe, shape
+    is_dear = width <= _IDLE and sum(map(recipe.cost, range(len(recipe.instructions)))) > CHEAP
+    if not (is_dear or any(each.strides[-1] not in (0, 1) for each in sources + results)):
+        return map_strips(sources, results, bound.numbers, shape, (_STRIP, width), recipe=recipe)
+    sources, results = ([each.swapped() for each in role] for role in (sources, results))
+    block = width, _STRIP * 4
+    return map_strips(
+        sources, results, bound.numbers, (*outer, width, height), block, recipe=recipe
+    )
 
 
 def _sweep_cells(
@@ -213,6 +262,8 @@ def _along_rows(
     bound: Bound, sources: list[Operand], results: list[Operand], shape: tuple[int, ...]
 ) -> Launch:
     size, arguments = math.prod(shape), (sources, results, bound.numbers, shape)
+    if has_short_rows(shape):
+        return _in_strips(bound, sources, results, shape)
     if scheduled_device() == "cpu":
         nbytes = sum(each.nbytes for each in sources + results if all(each.strides))
         piece = min(max(align_up(size // 16, 256), 1024), 32768)

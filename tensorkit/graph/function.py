@@ -117,6 +117,8 @@ class Function(Defined):
 
     # Whether an int among the inputs is a constant of the plan, rather than data.
     _ints_by_value: bool | None = None
+    # Any further arguments are options. It is known once a call has been bound.
+    _most_inputs = sys.maxsize
 
     def __init__(self, name: str, build: Callable[..., Any]) -> None:
         functools.update_wrapper(self, build, updated=())
@@ -126,6 +128,8 @@ class Function(Defined):
         self._entries: dict[Hashable, _Entry] = {}
 
     def __call__(self, *inputs: Any, out: Any = None, **options: Any) -> Any:
+        if len(inputs) > self._most_inputs:
+            inputs, options = self._parameters.bind(inputs, options)
         key = self._describe(inputs, out, self._ints_by_value)
         try:
             entry = self._entries.get((key, static_key(options)) if options else key)
@@ -190,7 +194,9 @@ class Function(Defined):
 
     @functools.cached_property
     def _parameters(self) -> Parameters:
-        return Parameters(self.name, self._build)
+        parameters = Parameters(self.name, self._build)
+        self._most_inputs = parameters.most_inputs
+        return parameters
 
     def _bind(
         self, arguments: tuple[Any, ...], options: dict[str, Any]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ class Parameters:
         self._count = sum(each.default is each.empty for each in positional)
         self._positional_options = [each.name for each in positional[self._count :]]
         self._options = set(list(self._signature.parameters)[self._count :])
+        self.most_inputs = sys.maxsize if self._is_variadic else self._count
 
     def bind(
         self, arguments: tuple[Any, ...], keywords: dict[str, Any]
@@ -27,6 +29,8 @@ class Parameters:
         if self._is_variadic:
             return arguments, keywords
         inputs, options = arguments[: self._count], keywords
+        if len(arguments) == self._count + 1 and self._positional_options and not keywords:
+            return inputs, {self._positional_options[0]: arguments[-1]}
         if len(arguments) > self._count:
             options = dict(zip(self._positional_options, arguments[self._count :], strict=False))
             options.update(keywords)

@@ -18,6 +18,7 @@ from tensorkit.graph.fusion import CHEAP
 from tensorkit.graph.product_kernels import (
     DEPTH,
     MOST_TASK_ROWS,
+    multiply_columns,
     multiply_panels,
     multiply_rows,
     multiply_slices,
@@ -167,6 +168,9 @@ def _on_cpu(a: Operand, b: Operand, bound: Bound, terms: int = _ALL_TERMS) -> It
     if height <= 2 and b.strides[-1] == 1:
         unroll = 1 if width <= lanes else 4 if width <= 4 * lanes else 8
         yield multiply_rows(MOST_TASK_ROWS, depth, a, b, *rest, recipe=recipe, unroll=unroll)
+        return
+    if height <= 2 and a.strides[-1] == b.strides[-2] == 1 and extent >= 2 * lanes:
+        yield multiply_columns(MOST_TASK_ROWS // 4, a, b.swapped(), *rest, recipe=recipe)
         return
     if _thrashes(a) and width > 2 * span and terms == _ALL_TERMS:
         yield copy(a, even := new_factor(a.shape, a.dtype))

@@ -18,6 +18,7 @@ from tensorkit.kernels.language import Builder, Tensor, Variable, as_index, piec
 __all__ = [
     "DEPTH",
     "MOST_TASK_ROWS",
+    "multiply_columns",
     "multiply_panels",
     "multiply_rows",
     "multiply_slices",
@@ -30,6 +31,8 @@ MOST_TASK_ROWS = 256
 # In instructions and accesses, for each result.
 _LIGHT = 8
 _GPU_LANES = 256
+# Columns whose sums do not wait for each other.
+_ABREAST = 4
 
 
 @dataclass
@@ -110,6 +113,30 @@ def multiply_rows(
                 for inner in k.range(first, last):
                     job.add_outer(tile, [job.a[row, inner]], [job.b[inner, column]])
                 totals[column] = _joined(first, totals[column], tile[0][0].value)
+        for column in k.lanes(part * piece, end):
+            job.finish(totals[column], row, column)
+
+
+@kernel
+def multiply_columns(k: Builder, piece: Expr, *operands: Any, recipe: Recipe) -> None:
+    """As `multiply_rows`, for a `b` that lies by columns and comes swapped. The lanes share the
+    terms of a few columns."""
+    whole = _Job(k, recipe, *operands)
+    *batches, height, width = whole.results[0].shape
+    tasks = k.tasks(*batches, height, pieces(width, piece), lanes=k.target.lanes(whole.dtype))
+    for *batch, row, part in tasks:
+        job = whole.of_batch(batch)
+        end = at_most((part + 1) * piece, width)
+        totals = k.scratch(MOST_TASK_ROWS + _ABREAST, job.dtype).at(-part * piece)
+        for first, last in job.depths(as_index(DEPTH * k.width), job.a.shape[-1]):
+            for left in k.range(part * piece, end, _ABREAST):
+                columns = [job.b.row(at_most(left + i, end - 1)) for i in range(_ABREAST)]
+                tile = job.new_tile(1, _ABREAST)
+                for inner in k.lanes(first, last):
+                    job.add_outer(tile, [job.a[row, inner]], [each[inner] for each in columns])
+                for i, total in enumerate(tile[0]):
+                    sums = k.reduce_lanes(Expr.__add__, total.value)
+                    totals[left + i] = _joined(first, totals[left + i], sums)
         for column in k.lanes(part * piece, end):
             job.finish(totals[column], row, column)
 

@@ -30,7 +30,9 @@ _SHORTEST_PIECE = 1024
 _COLUMN_BLOCK = 1024
 _COLUMN_SCRATCH = 16384
 _BLOCK = 256
+# Up to so many elements a lane takes a whole row; twice as many if it needs several passes.
 _SHORT_ROW = 16
+_LONG_ROW = 512
 # On a GPU each lane adds up at least this many, so that the partial results are few beside them.
 _LANE_RUN = 64
 _GPU_TASKS = 16384
@@ -249,7 +251,7 @@ def reduce_short_rows(k: Builder, *arguments: Any, recipe: Recipe) -> None:
     ):
         first = part * _BLOCK
         unsaved = {
-            slot: k.scratch((_SHORT_ROW, _BLOCK), dtype).at(0, -first)
+            slot: k.scratch((2 * _SHORT_ROW, _BLOCK), dtype).at(0, -first)
             for slot, dtype in _worth_saving(s, gathers=True).items()
         }
         saved: dict[int, Tensor] = {}
@@ -289,7 +291,7 @@ def _cut_for_cpu(
     if (
         len(group.axes) < len(group.domain)
         and len(reduced) == 1
-        and reduced[0] <= _SHORT_ROW
+        and reduced[0] <= _SHORT_ROW * (1 + group.has_passes)
         and not is_across
     ):
         return _Cut(reduce_short_rows, budget, is_across=True)
@@ -300,7 +302,7 @@ def _cut_for_cpu(
         return _Cut(launch, max(256, budget // max(1, min(block, kept[-1]))), is_across=True)
     if not group.has_passes and math.prod(kept) < 16:
         budget = min(max(align_up(math.prod(group.domain) // 16, 256), _SHORTEST_PIECE), budget)
-    is_long = len(group.axes) == len(group.domain)
+    is_long = len(group.axes) == len(group.domain) or reduced[-1] >= _LONG_ROW
     return _Cut(functools.partial(reduce_rows, is_long=is_long, gpu_lanes=0), budget)
 
 

@@ -11,7 +11,7 @@ from tensorkit.core.shape import normalize_axes, normalize_axis
 from tensorkit.core.spec import TensorSpec
 from tensorkit.functional.basic import at_least, at_most
 from tensorkit.functional.expression import Expr, select
-from tensorkit.graph.elementwise import copy
+from tensorkit.graph.elementwise import copy, has_short_rows
 from tensorkit.graph.function import Function, function
 from tensorkit.graph.joining import joined
 from tensorkit.graph.operator import Operator
@@ -86,6 +86,19 @@ def gather_rows(k: Builder, x: Tensor, indices: Tensor, out: Tensor, *, axis: in
 
 
 @kernel
+def gather_strips(
+    k: Builder, x: Tensor, indices: Tensor, out: Tensor, block: tuple[Expr, Expr]
+) -> None:
+    """out[a, i, j] = x[a, indices[i], j], for an `i` or a `j` that is short, as in `map_strips`."""
+    *_, height, width = out.shape
+    for *outer, down, across in k.tasks(*out.shape[:-2], *map(pieces, (height, width), block)):
+        top, left = down * block[0], across * block[1]
+        for j in k.lanes(left, at_most(left + block[1], width)):
+            for i in k.range(top, at_most(top + block[0], height)):
+                out[*outer, i, j] = x[*outer, _position(indices[i], x.shape[-2]), j]
+
+
+@kernel
 def gather_elements(k: Builder, x: Tensor, indices: Tensor, out: Tensor) -> None:
     """out[a, i] = x[a, indices[i]], with lanes along `i`."""
     piece = _piece(k)
@@ -117,7 +130,12 @@ def _gather_schedule(x: Operand, indices: Operand, out: Operand, *, axis: int) -
     is_last = axis == x.ndim - 1
     x, out, axis = _around(x, out, axis)
     if is_last:
-        return gather_elements(x[..., 0], indices, out[..., 0])
+        x, out = x[..., 0], out[..., 0]
+        if has_short_rows(out.shape):
+            return gather_strips(x.swapped(), indices, out.swapped(), (out.shape[-1], 128))
+        return gather_elements(x, indices, out)
+    if axis == out.ndim - 2 and has_short_rows(out.shape):
+        return gather_strips(x, indices, out, (32, out.shape[-1]))
     return gather_rows(x, indices, out, axis=axis)
 
 

@@ -176,7 +176,7 @@ def test_scratch_always_fits(name, monkeypatch):
         return tk.signature_backprop(path, found, degree, lead_lag=lead_lag)
 
     target = CUDA if name == "cuda" else cpu_target(name)
-    monkeypatch.setattr(windows, "running_target", lambda: target)
+    monkeypatch.setattr(windows, "scheduled_target", lambda: target)
     monkeypatch.setattr(plan, "Program", catch)
     sizes = [(1, 32), (2, 9), (2, 10), (2, 24), (3, 6), (4, 12), (6, 4), (10, 3), (16, 5), (32, 2)]
     sizes += [(64, 1), (64, 3), (254, 2), (256, 3), (512, 2), (1024, 2), (2048, 1), (4096, 2)]

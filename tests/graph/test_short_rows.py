@@ -1,0 +1,75 @@
+"""Many short rows, which a CPU takes in strips, and one row times a matrix that lies by columns."""
+
+import numpy as np
+import pytest
+import scipy.special
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tensorkit as tk
+from tensorkit import Ops
+
+RANDOM = np.random.default_rng(0)
+widths, counts = st.integers(2, 63), st.integers(2048, 2200)
+
+
+def whole(*shape, dtype=np.float32):
+    return RANDOM.integers(-4, 5, shape).astype(dtype)
+
+
+OTHERS = {
+    "row": lambda rows, width: whole(width),
+    "column": lambda rows, width: whole(rows, 1),
+    "transposed": lambda rows, width: whole(width, rows).T,
+    "backwards": lambda rows, width: whole(rows, width)[::-1, ::-1],
+    "stack": lambda rows, width: whole(3, 1, width),
+}
+
+
+@pytest.mark.parametrize("other", OTHERS.values(), ids=OTHERS)
+@given(counts, widths)
+def test_elementwise_work_leaves_the_padding_alone(other, rows, width):
+    x, y = whole(rows, width), other(rows, width)
+    room = np.full((*np.broadcast_shapes(x.shape, y.shape)[:-1], width + 1), 99, np.float32)
+    assert np.array_equal(Ops.sub(x, y, out=room[..., :-1]), x - y) and (room[..., -1] == 99).all()
+
+
+@pytest.mark.parametrize("width", [2, 3, 19])
+def test_in_place_and_with_rare_values_the_bits_are_those_of_one_long_row(width):
+    x = (50 * RANDOM.normal(size=(2100, width + 1))).astype(np.float32)[:, :width]
+    expected = Ops.exp(x.flatten()).reshape(x.shape)
+    assert "map_strips" in Ops.exp.explain(x, out=x)
+    assert np.array_equal(Ops.exp(x, out=x), expected)
+
+
+def test_a_check_sees_every_element():
+    x = whole(2100, 4)[:, :3]
+    x[-1, -1] = np.nan
+    with pytest.raises(ValueError, match=r"\(2099, 2\)"):
+        tk.checked.tanh(x)
+
+
+@given(counts, widths, st.sampled_from([(), (2,)]))
+def test_take_along_either_axis(rows, width, batch):
+    x = whole(*batch, rows, width)
+    for axis, extent in (-2, rows), (-1, width):
+        indices = RANDOM.integers(-extent, extent, extent)
+        assert np.array_equal(tk.take(x, indices, axis), np.take(x, indices, axis))
+
+
+@pytest.mark.parametrize("width", [16, 17, 32, 33, 511, 512])
+def test_reductions_on_both_sides_of_each_change_of_kernel(width):
+    x = RANDOM.normal(size=(2, 300, 2 * width))[..., ::2]
+    assert np.allclose(tk.log_softmax(x), scipy.special.log_softmax(x, -1), rtol=1e-12)
+    assert np.array_equal(tk.argmax(x, -1), x.argmax(-1))
+    assert np.array_equal(Ops.max_reduce(x, -1), x.max(-1))
+
+
+@given(st.integers(1, 2), st.integers(32, 99) | st.integers(8190, 8300), st.integers(2, 140))
+def test_a_row_or_two_times_a_transposed_matrix(rows, terms, columns):
+    x, weight, bias = whole(2, rows, terms), whole(2, columns, terms).mT, whole(columns)
+    assert "multiply_columns" in _layer.explain(x, weight, bias)
+    assert np.array_equal(_layer(x, weight, bias), np.maximum(x @ weight + bias, 0))
+
+
+_layer = tk.compile(lambda x, weight, bias: Ops.relu(x @ weight + bias))
