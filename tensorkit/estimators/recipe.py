@@ -23,6 +23,7 @@ __all__ = [
     "decay_for_noise",
     "epochs",
     "has_only_units",
+    "observations",
     "series_features",
     "weight_decay",
 ]
@@ -69,9 +70,14 @@ def batch_size(rows: int) -> int:
     return min(max(1 << round(math.log2(rows) / 2), 32), 256)
 
 
-def epochs(rows: int, batch: int) -> int:
-    steps = max(45 * math.sqrt(rows), 400)
-    return max(round(steps / math.ceil(rows / batch)), 5)
+def observations(weights: Array) -> int:
+    """How many rows the weights stand for. Whole numbers are counts."""
+    are_counts = (weights == weights.round()).all()
+    return max(1, int(min(weights.sum(), 2**62) if are_counts else np.count_nonzero(weights)))
+
+
+def epochs(rows: int, batches: int) -> int:
+    return max(round(max(45 * math.sqrt(rows), 400) / batches), 5)
 
 
 def weight_decay(rows: int, features: int, outputs: int, batch: int) -> float:
@@ -91,9 +97,10 @@ def decay_for_noise(decay: float, features: int, unexplained: float) -> float:
 @dataclass(frozen=True)
 class Task:
     """A loss, with its values for a `perfect` model and for a `constant` one, and how many
-    independent `outputs` each row tells of."""
+    independent `outputs` each of the `observations` tells of."""
 
     loss: Any
+    observations: int
     perfect: float = 0
     constant: float = 1
     outputs: int = 1
@@ -103,19 +110,24 @@ class Task:
         return (loss - self.perfect) / spread if spread > 0 else 0
 
 
-def classifying(totals: Array, rows: int, smoothing: float | None) -> Task:
-    """For classes with these total weights. By default the labels are smoothed as if each class
-    had four more rows, spread over all the others."""
-    count, total = len(totals), totals.sum()
+def classifying(weights: Array, totals: Array, factors: Array, smoothing: float | None) -> Task:
+    """For classes whose rows have these total weights, which the loss multiplies by `factors`.
+
+    By default the labels are smoothed as if each class had four more rows, spread over all. That
+    evens out the scores of the clear cases, by which a rare class would have to be ranked.
+    """
+    count, rows = len(totals), observations(weights)
     if smoothing is None:
-        smoothing = _rounded(min(0.1, 4 * count / max(rows, total)))
-    loss = nn.CrossEntropy(smoothing)
+        smoothing = _rounded(min(0.1, 4 * count / rows))
+        smoothing *= bool(smoothing > 0.01 and 2 * totals.min() >= totals.mean())
+    loss, weighted = nn.CrossEntropy(smoothing), totals * factors
 
     def entropy(shares: Array) -> float:
         smooth = (1 - smoothing) * shares + smoothing / count
         return float(-smooth @ np.log(np.where(smooth, smooth, 1)))
 
-    return Task(loss, entropy(np.arange(count) == 0), entropy(totals / total), count - 1)
+    bounds = entropy(np.arange(count) == 0), entropy(weighted / (weighted.sum() or 1))
+    return Task(loss, rows, *bounds, count - 1)
 
 
 def _rounded(setting: float) -> float:

@@ -27,6 +27,9 @@ from tensorkit.operators.reductions import log_softmax
 
 __all__ = ["Classifier", "Regressor"]
 
+# Beyond this, further repeats of the same rows need no more training.
+_MOST_REPEATS = 1000
+
 
 @dataclass(eq=False, repr=False)
 class _Network(Reader):
@@ -46,11 +49,13 @@ class _Network(Reader):
     random_state: Any = None
     verbose: bool = False
 
-    def _targets(self, y: Any, weights: Array) -> tuple[Array, Array]:
-        """As numbers, and the weights of the rows with any that their targets add."""
+    def _targets(self, y: Any, weights: Array) -> tuple[Array, Array, recipe.Task]:
+        """As numbers; the weights of the rows, with any that their targets add; and the task."""
         raise NotImplementedError
 
-    def _learn(self, body: list[nn.Layer], samples: Samples, batch: int) -> nn.Layer:
+    def _learn(
+        self, body: list[nn.Layer], task: recipe.Task, samples: Samples, batch: int
+    ) -> nn.Layer:
         """The trained model, which is `body` and a head."""
         raise NotImplementedError
 
@@ -63,7 +68,7 @@ class _Network(Reader):
         inner = [layer for each in body for layer in each.named_layers().values()]
         has_tokens = any(isinstance(each, nn.Embedding) for each in inner)
         x, lengths = self._training_inputs(X, has_tokens=has_tokens)
-        samples, batch = self._samples(operation, x, lengths, y, sample_weight)
+        task, samples, batch = self._samples(operation, x, lengths, y, sample_weight)
 
         self._seed = check_random_state(self.random_state).randint(2**31 - 1)
         if x.ndim == 3 and recipe.has_only_units(self.layers):
@@ -74,15 +79,15 @@ class _Network(Reader):
         if x.ndim == 3 or has_tokens:
             front = nn.Sequential(body).build(x, seed=self._seed)
             body += [nn.MeanPool()] * (rehearse(front, x).outputs[front].ndim == 3)
-        model = self._learn(body, samples, batch)
+        model = self._learn(body, task, samples, batch)
         model._columns = self._names
         self.model_ = model
         return self
 
     def _samples(
         self, operation: str, x: Array, lengths: Any, y: Any, weights: Any
-    ) -> tuple[Samples, int]:
-        """The rows to train on, and the size of a batch."""
+    ) -> tuple[recipe.Task, Samples, int]:
+        """The task, the rows to train on, and the size of a batch."""
         if y is None:
             raise ValueError(f"{operation}: requires y to be passed, but the target y is None")
         if (count := len(np.atleast_1d(np.asarray(y)))) != len(x):
@@ -90,7 +95,7 @@ class _Network(Reader):
                 f"{operation}: X has {len(x)} samples and y has {count}; they must be as many"
             )
         weights = np.ones(count) if weights is None else as_weights(operation, weights, count)
-        y, weights = self._targets(y, weights)
+        y, weights, task = self._targets(y, weights)
         if not weights.any():
             raise ValueError(f"{operation}: every sample weight is zero")
         rows, weights = canonical([x, y, *([] if lengths is None else [lengths])], weights)
@@ -98,11 +103,13 @@ class _Network(Reader):
         batch = min(integer(batch, operation, "batch_size", minimum=1), len(rows))
         if self.validation is None:
             rows, weights = in_whole_batches(rows, weights, batch)
-        return Samples(x[rows], y[rows], weights, None if lengths is None else lengths[rows]), batch
+        lengths = None if lengths is None else lengths[rows]
+        return task, Samples(x[rows], y[rows], weights, lengths), batch
 
     def _train(self, model: nn.Layer, task: recipe.Task, samples: Samples, batch: int) -> None:
         rows, features = len(samples.x), samples.x.shape[-1]
-        epochs = recipe.epochs(rows, batch) if self.epochs is None else self.epochs
+        count = min(task.observations, _MOST_REPEATS * rows)
+        epochs = recipe.epochs(count, -(-rows // batch)) if self.epochs is None else self.epochs
         epochs = integer(epochs, type(self).__name__, "epochs", minimum=1)
         # A trainer marks what it has traced, and the settings must stay as they are.
         loss, optimizer = copy.deepcopy((task.loss, self.optimizer))
@@ -125,7 +132,7 @@ class _Network(Reader):
                 progress=self.verbose,
             )
 
-        chosen = recipe.weight_decay(rows, features, task.outputs, batch)
+        chosen = recipe.weight_decay(count, features, task.outputs, batch)
         self.history_ = history = run(chosen if self.weight_decay is None else self.weight_decay)
         is_free = all(x is None for x in (self.weight_decay, optimizer, self.validation))
         if is_free and history.reason == "epochs":
@@ -161,7 +168,7 @@ class Classifier(ClassifierMixin, _Network):  # type: ignore[misc]
     class_weight: Any = None
     label_smoothing: float | None = None
 
-    def _targets(self, y: Any, weights: Array) -> tuple[Array, Array]:
+    def _targets(self, y: Any, weights: Array) -> tuple[Array, Array, recipe.Task]:
         labels = column_or_1d(y, warn=True)
         for row, label in enumerate(labels) if labels.dtype.kind in "Of" else ():
             # None, NaN and pandas' NA.
@@ -174,23 +181,28 @@ class Classifier(ClassifierMixin, _Network):  # type: ignore[misc]
                 f"Classifier.fit: y has {len(self.classes_)} class, {self.classes_.tolist()}, but "
                 "needs two or more"
             )
+        totals = np.bincount(indices, weights)
+        factors = self._class_factors(labels, totals)
+        task = recipe.classifying(weights, totals, factors, self.label_smoothing)
+        return indices, weights * factors[indices], task
+
+    def _class_factors(self, labels: Array, totals: Array) -> Any:
         if self.class_weight is None:
-            return indices, weights
+            return np.ones(len(totals))
         if self.class_weight == "balanced":
-            totals = np.bincount(indices, weights)
-            return indices, weights * (totals.mean() / np.where(totals, totals, 1))[indices]
+            return totals.mean() / np.where(totals, totals, 1)
         factors = compute_class_weight(self.class_weight, classes=self.classes_, y=labels)
         if not ((factors >= 0) & (factors < np.inf)).all():
             raise ValueError(
                 f"Classifier.fit: class_weight is {self.class_weight}, but weights must be finite "
                 "and not negative"
             )
-        return indices, weights * factors[indices]
+        return factors
 
-    def _learn(self, body: list[nn.Layer], samples: Samples, batch: int) -> nn.Layer:
-        totals = np.bincount(samples.y, samples.weights, len(self.classes_))
-        model = nn.Sequential(*body, nn.Dense(len(totals)))
-        task = recipe.classifying(totals, len(samples.y), self.label_smoothing)
+    def _learn(
+        self, body: list[nn.Layer], task: recipe.Task, samples: Samples, batch: int
+    ) -> nn.Layer:
+        model = nn.Sequential(*body, nn.Dense(len(self.classes_)))
         self._train(model, task, samples, batch)
         return model
 
@@ -227,16 +239,18 @@ class Regressor(RegressorMixin, _Network):  # type: ignore[misc]
         tags.target_tags.multi_output = True
         return tags
 
-    def _targets(self, y: Any, weights: Array) -> tuple[Array, Array]:
+    def _targets(self, y: Any, weights: Array) -> tuple[Array, Array, recipe.Task]:
         y = check_array(y, ensure_2d=False, dtype=np.float64, estimator=self, input_name="y")
         self._target_shape = y.shape[1:]
-        return y.reshape(len(y), -1), weights
+        return y.reshape(len(y), -1), weights, recipe.Task(self.loss, recipe.observations(weights))
 
-    def _learn(self, body: list[nn.Layer], samples: Samples, batch: int) -> nn.Layer:
+    def _learn(
+        self, body: list[nn.Layer], task: recipe.Task, samples: Samples, batch: int
+    ) -> nn.Layer:
         centre, deviation = samples.y.mean(0), samples.y.std(0)
         scaled = (samples.y - centre) / np.where(deviation > 0, deviation, 1)
         model = nn.Sequential(*body, nn.Dense(len(centre)))
-        self._train(model, recipe.Task(self.loss), replace(samples, y=scaled), batch)
+        self._train(model, task, replace(samples, y=scaled), batch)
         whole = nn.Sequential(*model.layers, units := nn.Rescale()).build(samples.x)
         write(units.scale, deviation)
         write(units.offset, centre)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from string import Template
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +23,13 @@ __all__ = ["Inference", "source_file"]
 
 # In bytes. A larger workspace comes from malloc.
 _STACK_WORKSPACE = 32 * 1024
+# C has no negative literals, so the least number needs two steps.
+_SPELLINGS = {
+    "nan": "NAN",
+    "inf": "INFINITY",
+    "-inf": "-INFINITY",
+    f"{-(2**63)}": f"{1 - 2**63} - 1",
+}
 
 _FILE = Template("""\
 /* A model exported by tensorkit. Compile it as C99 or later, and link it with libm.
@@ -185,9 +194,15 @@ def _string(text: str) -> str:
     return '"' + re.sub(rb"[^\w .-]", lambda byte: b"\\%03o" % byte[0][0], data).decode() + '"'
 
 
-def _array(head: str, items: Sequence[str]) -> str:
-    rows = (f"  {', '.join(items[start : start + 6])}," for start in range(0, len(items), 6))
-    return "\n".join([f"{head} = {{", *rows, "};"])
+def _array(head: str, items: Iterable[str]) -> str:
+    rest = iter(items)
+    rows = iter(lambda: ", ".join(itertools.islice(rest, 6)), "")
+    return "\n".join([f"{head} = {{", *(f"  {row}," for row in rows), "};"])
+
+
+def _shortest(number: Any) -> str:
+    """Whatever NumPy's print options are."""
+    return np.format_float_scientific(number) if isinstance(number, np.floating) else str(number)
 
 
 def _tensor(name: str, array: Array) -> str:
@@ -195,10 +210,7 @@ def _tensor(name: str, array: Array) -> str:
     flat = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).ravel()
     if dtype in HALVES or dtype == "bool":
         flat = flat.view(f"u{flat.itemsize}")
-    if flat.dtype.kind == "f":
-        words = {"nan": "NAN", "inf": "INFINITY", "-inf": "-INFINITY"}
-        items = [words.get(x) or x + "f" * (dtype == "float32") for x in flat.astype(str).tolist()]
-    else:
-        # C has no negative literals, so the least number needs two steps.
-        items = [f"{x + 1} - 1" if x == -(2**63) else str(x) for x in flat.tolist()]
-    return _array(f"static const {stored_type(dtype)} {name}[{max(flat.size, 1)}]", items or ["0"])
+    suffix = "f" * (dtype == "float32")
+    items = (_SPELLINGS.get(text) or text + suffix for text in map(_shortest, flat))
+    head = f"static const {stored_type(dtype)} {name}[{max(flat.size, 1)}]"
+    return _array(head, items if flat.size else ["0"])

@@ -46,7 +46,7 @@ class Gradient(Function):
 def _kept(argument: Any) -> Any:
     """PyTorch notices a change to its own tensors before the gradient is taken, but to no other."""
     array = unwrap(argument)
-    if not (isinstance(array, np.ndarray) and array.flags.writeable):
+    if not isinstance(array, np.ndarray) or (array.flags.owndata and not array.flags.writeable):
         return array
     return array.copy() if type(array) is np.ndarray else unwrap(+wrap(array))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import time
 import types
@@ -67,6 +68,14 @@ class Compiled(Function):
 
     def _parts(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return (self._function,), {}
+
+    def __deepcopy__(self, memo: Any) -> Compiled:
+        """A compiled method belongs to the copy of its object."""
+        if isinstance(self._function, types.FunctionType):
+            return self
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self._parts(), memo))
+        return twin
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -85,6 +85,7 @@ def _compiled(operation: str, function: Any, argnums: Any, has_aux: bool) -> Com
     argnums = tuple(map(whole, argnums)) if isinstance(argnums, tuple | list) else whole(argnums)
     bound = functools.partial(_differentiate, operation, function, argnums, bool(has_aux))
     vars(bound)["__name__"] = f"{operation}({getattr(function, '__name__', 'function')})"
+    vars(bound)["__module__"] = getattr(function, "__module__", __name__)
     return Compiled(bound)
 
 

@@ -15,6 +15,7 @@ from tensorkit.core.arrays import (
     Array,
     is_cupy_array,
     is_torch_tensor,
+    needs_gradient,
     shared_array,
     torch_array,
 )
@@ -81,8 +82,10 @@ def _read_data(value: Any, operation: str) -> Array:
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
+        is_followed = needs_gradient(flatten(value)[0])
+        reason = "that would lose a gradient; use torch.stack" if is_followed else error
         raise DTypeError(
-            f"{operation}: cannot make an array of this {type(value).__name__}: {error}"
+            f"{operation}: cannot make an array of this {type(value).__name__}: {reason}"
         ) from error
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkit.core.arrays import Array, detached, is_torch_tensor
+from tensorkit.core.arrays import Array, detached, is_torch_tensor, needs_gradient
 from tensorkit.core.cuda.context import recording
 from tensorkit.core.cuda.memory import DeviceArray
 from tensorkit.core.nesting import static_key
@@ -56,6 +56,9 @@ class Watch:
             if traces is None:
                 readable = (x for x in reach.tensors if self._may_be_read(_memory(x)))
                 self._contents = {id(x): (x, _values(x).tobytes()) for x in readable}
+                if followed := list(filter(is_torch_tensor, reach.tensors)):
+                    read = functools.partial(needs_gradient, followed)
+                    self._bindings.append((read, read()))
             else:
                 self._watch_contents(reach, traces, earlier)
                 self._watch_autograd(reach, traces)

@@ -20,6 +20,10 @@ from tensorkit.kernels.target import CUDA, Target
 
 __all__ = ["Kernel", "Launch", "kernel"]
 
+_REPEATED = (
+    "In the kernel {}, this came in the second round of a loop. As in any Python loop, its body "
+    "must not rebind a name that the next round needs."
+)
 _HINT = (
     "In the kernel {}, values are symbolic. Use Ops rather than NumPy or math, and k.range rather "
     "than range. Take the .value of a variable, and index a tensor down to one element: a number "
@@ -136,8 +140,11 @@ class Launch:
 
         try:
             self.kernel.function(builder, *map_nested(symbolic, self.arguments), **self.constants)
-        except TypeError as error:
-            error.add_note(_HINT.format(self.kernel.name))
+        except Exception as error:
+            if builder.is_repeating or isinstance(error, TypeError):
+                error.add_note(
+                    (_REPEATED if builder.is_repeating else _HINT).format(self.kernel.name)
+                )
             raise
         for phase in () if self.kernel.is_built_in else builder.phases:
             require_own_elements(self.kernel.name, phase)

@@ -148,7 +148,7 @@ class Builder:
     lane = st.LANE
 
     def __init__(self, target: Target, *, is_wary: bool = False) -> None:
-        self.target, self._is_wary = target, is_wary
+        self.target, self._is_wary, self.is_repeating = target, is_wary, False
         self.phases: list[st.Phase] = []
         self.default_lanes = target.lanes()
         self.in_lane_loop = False
@@ -224,10 +224,10 @@ class Builder:
     def _rounds(self, body: st.Block, value: Any) -> Iterator[Any]:
         scratch_before = self._scratch_bytes
         yield from self._inside(body, value)
-        if self._is_wary:
-            self._is_wary, self._scratch_bytes, again = False, scratch_before, st.Block()
+        if self._is_wary and not self.is_repeating:
+            self.is_repeating, self._scratch_bytes, again = True, scratch_before, st.Block()
             yield from self._inside(again, value)
-            self._is_wary = True
+            self.is_repeating = False
             require_same_round(body, again)
 
     def _inside(self, body: st.Block, value: Any) -> Iterator[Any]:

@@ -86,6 +86,23 @@ def test_probabilities_match_the_frequencies_of_repeated_rows(settings):
     assert model.predict_proba(CORNERS)[:, 1] == pytest.approx(shares, abs=0.015)
 
 
+def test_repeats_of_a_few_points_count_as_evidence():
+    random = np.random.default_rng(0)
+    x = random.integers(0, 4, (20000, 3))
+    y = random.normal(size=(4, 4, 4))[*x.T]
+    assert regressor().fit(x, y).score(x, y) > 0.98
+    bits = random.integers(0, 2, (10000, 6))
+    assert classifier().fit(bits, bits.sum(1) % 2).score(bits, bits.sum(1) % 2) == 1
+
+
+def test_a_rare_class_is_ranked():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(40000, 20))
+    y = x[:, 0] + 0.5 * random.normal(size=len(x)) > 2.9
+    model = classifier().fit(x[::2], y[::2])
+    assert get_scorer("roc_auc")(model, x[1::2], y[1::2]) > 0.95
+
+
 def test_half_the_rows_are_the_same():
     """Their targets lie around one that the other rows do not suggest."""
     x = np.concatenate([X, np.zeros_like(X)])

@@ -1,6 +1,8 @@
 """PyTorch tensors keep their gradients through operators and compiled functions."""
 
+import copy
 import gc
+import types
 import weakref
 from functools import partial
 
@@ -178,6 +180,32 @@ def test_the_gradient_is_that_of_the_call_as_it_was():
     second = f(x, factor)
     assert_same(first, x**2, x)
     assert_same(second, 35 * x**3, x)
+
+
+def test_a_read_only_view_is_copied_too():
+    x, base = leaf(4, 3), np.ones(3)
+    result = Ops.mul(x, np.broadcast_to(base, (4, 3)))
+    base[:] = 5
+    assert_same(result, x, x)
+
+
+def test_a_copy_of_a_module_compiles_its_own_method():
+    module = torch.nn.Linear(3, 2, dtype=torch.float64)
+    module.fused = tk.compile(types.MethodType(lambda self, x: Ops.tanh(x) * self.bias, module))
+    twin, x = copy.deepcopy(module), leaf(2)
+    assert_same(twin.fused(x), x.tanh() * twin.bias, twin.bias)
+
+
+def test_a_model_that_reads_a_parameter_of_pytorch_never_drops_it():
+    weight, x = torch.ones(3), torch.ones(2, 3)
+    model = nn.Sequential(lambda x: x * weight)
+    model.predict(x)
+    weight.requires_grad_()
+    for _ in range(2):
+        with pytest.raises(ValueError, match="requires a gradient"):
+            model.predict(x)
+        with torch.no_grad():
+            assert torch.equal(model.predict(x), x)
 
 
 def test_a_change_to_an_input_before_the_gradient_is_noticed():

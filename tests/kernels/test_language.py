@@ -173,6 +173,12 @@ def tasks_collide(k, x, out):
             out[j + step] += x[i]
 
 
+def rebound(k, x, out):
+    for (i,) in k.tasks(4):
+        x = x.row(i)
+        out[i] = x[()]
+
+
 def from_the_end(k, x, out):
     for _ in k.tasks():
         out[0] = x[-1]
@@ -203,6 +209,7 @@ def huge_scratch(k, x, out):
         (python_count, "keep it in a k.variable"),
         (python_swap, "keep it in a k.variable"),
         (tasks_collide, "tasks_collide: a store does not depend on index 0"),
+        (rebound, "second round of a loop"),
         (from_the_end, "cannot be negative"),
         (numpy_function, "kernel numpy_function, .* Use Ops"),
         (huge_scratch, "above the limit"),
