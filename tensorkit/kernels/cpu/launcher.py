@@ -189,16 +189,16 @@ def run(h: HostBuilder, self: Expr, parameters: Expr, count: Expr) -> None:
     times, status = h.variable(1), h.variable(0)
     with h.when(count > 4):
         times.value = h.call("PyLong_AsLongLong", given[4])
-    first, began = h.variable(0), h.variable(0)
+    began = h.variable(0)
     with h.when(times.value > 1):
         h.call("leave_python", frame)
-        first.value = began.value = h.ticks()
+        began.value = h.ticks()
     with h.repeat():
         h.leave_if((times.value < 1) | (status.value != 0))
         times.value -= 1
         status.value = h.call("run_table", frame, table)
         with h.when(times.value > 0):
-            h.call("try_alone", frame, first.value, began.value)
+            h.call("try_alone", frame, began.value)
             began.value = h.ticks()
     with h.when(words[Frame.THREAD_STATE]):
         h.call("PyEval_RestoreThread", words[Frame.THREAD_STATE], result=None)

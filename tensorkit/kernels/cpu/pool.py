@@ -51,6 +51,7 @@ class Pool(IntEnum):
     LAST_JOB = _LINE + 3
     NAP_LOCK = _LINE + 4
     NEXT_TRIAL = _LINE + 5
+    BURST_BEGAN = _LINE + 6
 
     FUNCTION = 2 * _LINE
     FRAME = 2 * _LINE + 1
@@ -269,6 +270,7 @@ def spread(
             h.publish(_at(pool, word), value)
         # In a burst of short jobs the later ones repay the waking.
         is_burst = now - state[Pool.LAST_JOB] < _ticks_in(h, pool, _SPIN // 2)
+        state[Pool.BURST_BEGAN] = select(is_burst, state[Pool.BURST_BEGAN], now)
         _deal(
             h,
             pool,
@@ -284,8 +286,8 @@ def spread(
         h.call("poll", frame)
 
 
-def try_alone(h: HostBuilder, frame: Expr, first: Expr, began: Expr) -> None:
-    """Follows each round of a short program, of which the first began at `first`.
+def try_alone(h: HostBuilder, frame: Expr, began: Expr) -> None:
+    """Follows each round of a short program. The workers warm up over calls, as epochs may be short.
 
     Between distant cores its data may take longer to move than to compute, and which cores the
     threads are on changes. So now and then a few rounds run alone, and the faster way is kept.
@@ -295,7 +297,8 @@ def try_alone(h: HostBuilder, frame: Expr, first: Expr, began: Expr) -> None:
     took, trial, warm_up = now - began, words[Frame.TRIAL], _ticks_in(h, pool, _WARM_UP)
     with h.when(trial == 0):
         is_short = (state[Pool.LAST_JOB] > began) & (took < _ticks_in(h, pool, _SPIN))
-        h.return_if(~is_short | (now < at_least(state[Pool.NEXT_TRIAL], first + warm_up)))
+        due = at_least(state[Pool.NEXT_TRIAL], state[Pool.BURST_BEGAN] + warm_up)
+        h.return_if(~is_short | (now < due))
         words[Frame.SHARED_TICKS], words[Frame.ALONE_TICKS] = took, 2 * took
     best = select(trial > _TRIAL_ROUNDS, Frame.ALONE_TICKS, Frame.SHARED_TICKS)
     words[best] = at_most(words[best], took)
