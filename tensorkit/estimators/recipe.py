@@ -82,8 +82,7 @@ def epochs(rows: int, batches: int) -> int:
 
 def weight_decay(rows: int, features: int, outputs: int, batch: int) -> float:
     """Adam divides by the size of its gradients, so a decay that is decoupled from them weighs
-    more the noisier the targets are. It only has to grow with the features for each
-    target."""
+    more the noisier the targets are. It need only grow with the features for each target."""
     return _rounded(min(3, 6 * features / rows * math.sqrt(max(batch, 32) / outputs)))
 
 

@@ -176,10 +176,9 @@ class _Steps:
             if isinstance(step := self.all[index], Group) and step.take(node, leaves, work):
                 return index
         # A product that nothing has read yet can wait for the node's other operands.
-        for index in sorted(ready - self.read):
-            step = (
-                self.all[index] if self._first_open <= index < min(start, len(self.all)) else None
-            )
+        earlier = range(self._first_open, min(start, len(self.all)))
+        for index in sorted(each for each in ready - self.read if each in earlier):
+            step = self.all[index]
             if isinstance(step, Group) and step.product and step.take(node, leaves, work):
                 self.all[index] = None
                 self.made_in.update(dict.fromkeys(step.members, moved := self.add(step)))

@@ -30,8 +30,8 @@ _SHORTEST_PIECE = 1024
 _COLUMN_BLOCK = 1024
 _COLUMN_SCRATCH = 16384
 _BLOCK = 256
-# Up to so many elements a lane takes a whole row; twice as many if it needs several passes.
-_SHORT_ROW = 16
+# Up to so many elements a lane takes a whole row, by whether that needs several passes.
+_SHORT_ROW = {False: 16, True: 24}
 _LONG_ROW = 512
 # On a GPU each lane adds up at least this many, so that the partial results are few beside them.
 _LANE_RUN = 64
@@ -251,7 +251,7 @@ def reduce_short_rows(k: Builder, *arguments: Any, recipe: Recipe) -> None:
     ):
         first = part * _BLOCK
         unsaved = {
-            slot: k.scratch((2 * _SHORT_ROW, _BLOCK), dtype).at(0, -first)
+            slot: k.scratch((_SHORT_ROW[True], _BLOCK), dtype).at(0, -first)
             for slot, dtype in _worth_saving(s, gathers=True).items()
         }
         saved: dict[int, Tensor] = {}
@@ -291,7 +291,7 @@ def _cut_for_cpu(
     if (
         len(group.axes) < len(group.domain)
         and len(reduced) == 1
-        and reduced[0] <= _SHORT_ROW * (1 + group.has_passes)
+        and reduced[0] <= _SHORT_ROW[group.has_passes]
         and not is_across
     ):
         return _Cut(reduce_short_rows, budget, is_across=True)

@@ -122,12 +122,10 @@ def padded(operation: str, items: Sequence[Any], shortest: int = 1) -> tuple[Arr
     if needs_gradient(items):
         torch = sys.modules["torch"]
         return torch.cat(list(map(torch.as_tensor, items)))[places], lengths
-    on_host = (
-        arrays if _are_arrays(arrays) else [storage.moved(x, "cpu", operation) for x in arrays]
-    )
-    return storage.moved(
-        np.concatenate(on_host).take(places, 0), storage.device_of(arrays[0]), operation
-    ), lengths
+    device = storage.device_of(arrays[0])
+    if not _are_arrays(arrays):
+        arrays = [storage.moved(each, "cpu", operation) for each in arrays]
+    return storage.moved(np.concatenate(arrays).take(places, 0), device, operation), lengths
 
 
 def over_series(

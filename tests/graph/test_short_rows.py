@@ -57,7 +57,7 @@ def test_take_along_either_axis(rows, width, batch):
         assert np.array_equal(tk.take(x, indices, axis), np.take(x, indices, axis))
 
 
-@pytest.mark.parametrize("width", [16, 17, 32, 33, 511, 512])
+@pytest.mark.parametrize("width", [16, 17, 24, 25, 511, 512])
 def test_reductions_on_both_sides_of_each_change_of_kernel(width):
     x = RANDOM.normal(size=(2, 300, 2 * width))[..., ::2]
     assert np.allclose(tk.log_softmax(x), scipy.special.log_softmax(x, -1), rtol=1e-12)
