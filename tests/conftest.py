@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import subprocess
 import sys
@@ -33,6 +34,16 @@ settings.load_profile("seeded")
 
 # JAX is a peer on the CPU here. On a GPU it would take most of the memory, in every worker.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+
+# `tools/run.py gpu` installs nothing, and needs none of these for its tests of CUDA.
+_NEEDS = {"test_dask.py": "distributed", "test_pickling.py": "cloudpickle"}
+
+
+def pytest_ignore_collect(collection_path, config):
+    needed = _NEEDS.get(collection_path.name)
+    is_missing = needed and not importlib.util.find_spec(needed)
+    return True if is_missing and config.option.cuda == "gpu" else None
 
 
 def pytest_addoption(parser):
