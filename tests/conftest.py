@@ -1,5 +1,4 @@
 import gc
-import importlib.util
 import os
 import subprocess
 import sys
@@ -36,14 +35,9 @@ settings.load_profile("seeded")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 
-# `tools/run.py gpu` installs nothing, and needs none of these for its tests of CUDA.
-_NEEDS = {"test_dask.py": "distributed", "test_pickling.py": "cloudpickle"}
-
-
 def pytest_ignore_collect(collection_path, config):
-    needed = _NEEDS.get(collection_path.name)
-    is_missing = needed and not importlib.util.find_spec(needed)
-    return True if is_missing and config.option.cuda == "gpu" else None
+    """`tools/run.py gpu` installs nothing, and its tests of CUDA do not need Dask."""
+    return (collection_path.name == "test_dask.py" and config.option.cuda == "gpu") or None
 
 
 def pytest_addoption(parser):

@@ -287,7 +287,7 @@ def spread(
 
 
 def try_alone(h: HostBuilder, frame: Expr, began: Expr) -> None:
-    """Follows each round of a short program. The workers warm up over calls, as epochs may be short.
+    """Follows each round of a short program, once the workers have warmed up in any call.
 
     Between distant cores its data may take longer to move than to compute, and which cores the
     threads are on changes. So now and then a few rounds run alone, and the faster way is kept.
