@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from tensorkit import nn
 from tensorkit.estimators.inputs import Reader
+from tensorkit.operators.signatures.words import lyndon_places
 
 __all__ = ["SignatureFeatures"]
 
@@ -99,8 +100,9 @@ class SignatureFeatures(TransformerMixin, Reader):  # type: ignore[misc]
             f"{'log ' * is_log}S({', '.join(letters[i] for i in word)})"
             for length in range(1, layer.degree + 1)
             for word in itertools.product(range(len(letters)), repeat=length)
-            if not is_log or all(word < word[i:] for i in range(1, length))
         ]
+        if is_log:
+            words = [words[i] for i in lyndon_places(len(letters), layer.degree)[0]]
         levels = range(layer.dyadic or 0)
         parts = [f" {i + 1}/{2**level}" for level in levels for i in range(2**level)] or [""]
         return np.array([word + part for part in parts for word in words], object)

@@ -23,14 +23,14 @@ def canonical(columns: list[Array], weights: Array) -> tuple[Array, Array]:
     """
     tables = [each.reshape(len(each), -1) for each in columns]
     random = np.random.default_rng(0)
-    counts, keys = weights > 0, np.zeros(len(weights))
+    is_used, keys = weights > 0, np.zeros(len(weights))
     for table in tables:
-        sizes = np.max(abs(table), 0, initial=0, where=counts[:, None]).astype(np.float64)
+        sizes = np.max(abs(table), 0, initial=0, where=is_used[:, None]).astype(np.float64)
         with np.errstate(all="ignore"):
             factors = random.uniform(1, 2, len(sizes)) / np.where(sizes > 1e-300, sizes, 1)
             keys += np.einsum("ij,j->i", table, factors)
     order = np.argsort(keys, kind="stable")
-    order = order[counts[order]]
+    order = order[is_used[order]]
     is_new = np.arange(len(order)) == 0
     for table in tables:
         step = max(1, _PIECE // table.shape[1])
@@ -40,11 +40,16 @@ def canonical(columns: list[Array], weights: Array) -> tuple[Array, Array]:
     starts = np.flatnonzero(is_new)
     totals = np.add.reduceat(weights[order], starts)
     copies = np.maximum(np.rint(totals / totals.mean()), 1).astype(np.int64)
-    return order[starts].repeat(copies), (totals / copies).repeat(copies)
+    return _split(order[starts], totals, copies)
 
 
 def in_whole_batches(rows: Array, weights: Array, batch: int) -> tuple[Array, Array]:
     """With some rows split in two, so that no short batch needs a program of its own."""
     copies = np.ones(len(rows), np.int64)
     copies[np.linspace(0, len(rows) - 1, -len(rows) % batch).astype(np.int64)] = 2
+    return _split(rows, weights, copies)
+
+
+def _split(rows: Array, weights: Array, copies: Array) -> tuple[Array, Array]:
+    """Each row so many times, with an even share of its weight."""
     return rows.repeat(copies), (weights / copies).repeat(copies)

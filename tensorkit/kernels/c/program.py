@@ -24,8 +24,10 @@ class _Use:
 def _uses(launches: Sequence[Launch], dtype: str) -> Iterator[_Use]:
     """The operands of one dtype, launch by launch. What a loop reads outlives its whole body."""
     for launch in launches:
-        is_loop = isinstance(launch, Loop)
-        yield (use := _Use([x for x in launch.operands[is_loop:] if x.dtype == dtype]))
+        operands = (
+            [x.start for x in launch.windows] if isinstance(launch, Loop) else launch.operands
+        )
+        yield (use := _Use([x for x in operands if x.dtype == dtype]))
         if isinstance(launch, Loop):
             yield from _uses(launch.bodies[0], dtype)
             yield use
