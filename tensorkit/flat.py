@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from operator import index
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -244,10 +244,7 @@ class _ManyPaths(Protocol):
     ) -> int: ...
 
 
-_Entry = TypeVar("_Entry", bound=Callable[..., int])
-
-
-def _named(function: _Entry, name: str, summary: str) -> _Entry:
+def _named[Entry: Callable[..., int]](function: Entry, name: str, summary: str) -> Entry:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"`tk.transform_path` of {summary} in row-major order, written as float64."
     return function

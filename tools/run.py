@@ -25,7 +25,7 @@ GPU_WORKERS = 8
 TASKS = {
     "example": ("", [["examples/speakers.py"]]),
     "test": (
-        "[test,cuda]" if sys.platform == "linux" else "[test]",
+        "[test,cuda13]" if sys.platform == "linux" else "[test]",
         [["-m", "pytest", "-n", "auto"]],
     ),
     "lint": (
@@ -82,12 +82,12 @@ def check_gpu(*arguments):
 
 
 def main(task=None, *arguments):
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit("tensorkit needs Python 3.11 or later")
-    if task == "package":
-        check_packages()
-    elif task == "gpu":
+    if task == "gpu":
         check_gpu(*arguments)
+    elif sys.version_info < (3, 14):
+        sys.exit("tensorkit needs Python 3.14 or later")
+    elif task == "package":
+        check_packages()
     elif task in TASKS:
         extras, commands = TASKS[task]
         python = environment(ROOT / ".venv", "--editable", f"{ROOT}{extras}")

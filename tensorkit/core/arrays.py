@@ -6,7 +6,7 @@ import ctypes
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +33,7 @@ __all__ = [
     "torch_array",
 ]
 
-Array: TypeAlias = NDArray[Any]
+type Array = NDArray[Any]
 
 _address_of, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer
 

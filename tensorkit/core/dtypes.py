@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from tensorkit.core.errors import DTypeError, RangeError
 
@@ -31,7 +31,7 @@ __all__ = [
     "to_type",
 ]
 
-DTypeLike: TypeAlias = Any
+type DTypeLike = Any
 
 ITEMSIZE = {
     "float32": 4,

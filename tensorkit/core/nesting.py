@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 __all__ = ["Structure", "flatten", "map_nested", "static_key", "unflatten"]
 
 # `None` for a leaf; otherwise the container's type, its keys if it is a dict, and its members.
-Structure: TypeAlias = "tuple[type, tuple[Any, ...], tuple[Structure, ...]] | None"
+type Structure = tuple[type, tuple[Any, ...], tuple[Structure, ...]] | None
 
 _PLAIN = frozenset((bool, int, str, type(None)))
 

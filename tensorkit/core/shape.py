@@ -7,7 +7,7 @@ import operator
 import reprlib
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex
 
 from tensorkit.core.errors import BoundsError, DTypeError, RangeError
 
@@ -26,7 +26,7 @@ __all__ = [
 MAX_RANK = 8
 _SIZE_LIMIT = 2**63
 
-ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
+type ShapeLike = SupportsIndex | Iterable[SupportsIndex]
 
 
 def integer(value: Any, operation: str, what: str, *, minimum: int | None = None) -> int:

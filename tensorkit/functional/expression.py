@@ -22,7 +22,7 @@ import ctypes
 import numbers
 import operator
 from collections.abc import Callable, Container, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 from tensorkit.core.dtypes import (
     FLOATS,
@@ -52,7 +52,7 @@ __all__ = [
     "walk",
 ]
 
-Scalar: TypeAlias = "Expr | float"
+type Scalar = Expr | float
 
 _COMPARISONS = ("lt", "le", "eq", "ne")
 _BITWISE = ("and", "or", "xor")

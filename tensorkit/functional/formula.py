@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, get_args
 
 from tensorkit.core.dtypes import (
     FLOATS,
@@ -34,7 +34,7 @@ Promotion = Literal[
     "common", "numeric", "integral", "float", "division", "comparison", "predicate", "choice"
 ]
 
-_Rule: TypeAlias = "tuple[Formula, list[int]] | bool"
+type _Rule = tuple[Formula, list[int]] | bool
 
 
 @dataclass(frozen=True, eq=False)

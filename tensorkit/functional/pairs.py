@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from fractions import Fraction
-from typing import TypeAlias
 
 from tensorkit.functional import coefficients
 from tensorkit.functional.basic import fma, mul_add, two_sum
@@ -13,7 +12,7 @@ from tensorkit.functional.expression import Expr, constant
 
 __all__ = ["Pair", "exp_pair", "ordered_sum"]
 
-Pair: TypeAlias = tuple[Expr, Expr]
+type Pair = tuple[Expr, Expr]
 
 # Taylor's series of e^r to about 95 bits. The later terms are too small to need a pair.
 _TERMS, _PAIRED_TERMS = 20, 10

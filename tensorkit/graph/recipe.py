@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from tensorkit.core.dtypes import computing_dtype
 from tensorkit.functional.expression import Expr, convert, walk
@@ -114,7 +114,7 @@ class Bound:
 
 
 # A node, and the shape that it is broadcast to if it is computed once a row.
-_Use: TypeAlias = tuple[Node, tuple[int, ...] | None]
+type _Use = tuple[Node, tuple[int, ...] | None]
 
 
 def bind(group: Group, operand_of: Callable[[Node], Operand], written: Container[Node]) -> Bound:
@@ -188,7 +188,7 @@ def _append(items: list[Any], item: Any) -> int:
     return len(items) - 1
 
 
-Loader: TypeAlias = Callable[[int], Expr]
+type Loader = Callable[[int], Expr]
 
 
 def loader_at(tensors: Sequence[Tensor], index: Sequence[Expr]) -> Loader:

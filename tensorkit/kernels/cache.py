@@ -15,7 +15,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 __all__ = [
     "COMPILING",
@@ -43,7 +43,6 @@ if hasattr(os, "register_at_fork"):
         after_in_child=COMPILING.release,
     )
 
-_Code = TypeVar("_Code")
 _kernels: OrderedDict[Hashable, Any] = OrderedDict()
 _compilations = 0
 
@@ -53,7 +52,7 @@ def compilation_count() -> int:
     return _compilations
 
 
-def kept(key: Hashable, load: Callable[[], _Code]) -> _Code:
+def kept[Code](key: Hashable, load: Callable[[], Code]) -> Code:
     """The loaded kernel of this key, if it is among the last `MAX_KERNELS`; or else `load()`."""
     global _compilations
     with COMPILING:
@@ -61,7 +60,7 @@ def kept(key: Hashable, load: Callable[[], _Code]) -> _Code:
             _kernels[key] = load()
             _compilations += 1
         _kernels.move_to_end(key)
-        code: _Code = _kernels[key]
+        code: Code = _kernels[key]
         if len(_kernels) > MAX_KERNELS:
             _kernels.popitem(last=False)
         return code

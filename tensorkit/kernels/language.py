@@ -225,7 +225,8 @@ class Builder:
         scratch_before = self._scratch_bytes
         yield from self._inside(body, value)
         if self._is_wary and not self.is_repeating:
-            self.is_repeating, self._scratch_bytes, again = True, scratch_before, st.Block()
+            self.is_repeating, self._scratch_bytes = True, scratch_before
+            again: st.Block = []
             yield from self._inside(again, value)
             self.is_repeating = False
             require_same_round(body, again)

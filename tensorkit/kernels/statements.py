@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 from tensorkit.functional.expression import Expr
 
@@ -60,7 +59,7 @@ class Statement:
     """One step of a task."""
 
 
-Block: TypeAlias = list[Statement]
+type Block = list[Statement]
 
 
 @dataclass(eq=False)

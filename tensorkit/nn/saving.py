@@ -8,7 +8,7 @@ import functools
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from tensorkit.core.arrays import Array
 from tensorkit.core.shape import integer
@@ -25,8 +25,6 @@ from tensorkit.nn.passes import Pass
 from tensorkit.nn.trainer import Trainer
 
 __all__ = ["load", "load_trainer", "save"]
-
-_Loaded = TypeVar("_Loaded")
 
 
 @functools.cache
@@ -82,22 +80,22 @@ def load_trainer(path: str | os.PathLike[str], custom: Iterable[Any]) -> Trainer
     return _load(path, custom, _trainer)
 
 
-def _load(
-    path: str | os.PathLike[str], custom: Iterable[Any], restore: Callable[..., _Loaded]
-) -> _Loaded:
+def _load[Loaded](
+    path: str | os.PathLike[str], custom: Iterable[Any], restore: Callable[..., Loaded]
+) -> Loaded:
     if not isinstance(custom, Mapping):
         listed: Any = [custom] if callable(custom) else custom
         custom = {getattr(each, "__name__", type(each).__name__): each for each in listed}
     return _restored(f"load: cannot use {os.fspath(path)!r}", restore, *read_file(path), custom)
 
 
-def _restored(
+def _restored[Loaded](
     problem: str,
-    restore: Callable[..., _Loaded],
+    restore: Callable[..., Loaded],
     description: str,
     tensors: Mapping[str, Array],
     custom: Mapping[str, Any],
-) -> _Loaded:
+) -> Loaded:
     try:
         decode = Decoder(_built_in(), custom, tensors)
         return contextvars.Context().run(restore, json.loads(description), tensors, decode)

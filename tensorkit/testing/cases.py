@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from tensorkit.testing.values import Source
 __all__ = ["Alias", "Case", "Family", "Pattern", "parse_pattern"]
 
 # A shape in which an extent may be a name. Equal names are equal extents.
-Pattern: TypeAlias = tuple[int | str, ...]
+type Pattern = tuple[int | str, ...]
 
 # Around each width that a vector or an unrolled loop can have.
 _TAILS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 129, 257)

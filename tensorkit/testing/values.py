@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -15,9 +15,7 @@ from tensorkit.core.dtypes import FLOATS, INTEGER_RANGE, fits, numpy_dtype
 
 __all__ = ["Domain", "Source"]
 
-Domain: TypeAlias = (
-    tuple[float, float] | Callable[[np.random.Generator, tuple[int, ...]], Any] | None
-)
+type Domain = tuple[float, float] | Callable[[np.random.Generator, tuple[int, ...]], Any] | None
 
 # How far ordinary values go where the domain sets no limit.
 _FLOAT_REACH = 4

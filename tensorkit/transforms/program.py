@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from tensorkit.graph.trace import Value, current_trace
 __all__ = ["Stage", "program", "run"]
 
 # A formula, the number of operands that it takes after the data, and its options.
-Stage: TypeAlias = tuple[Callable[..., Any], int, tuple[Hashable, ...]]
+type Stage = tuple[Callable[..., Any], int, tuple[Hashable, ...]]
 
 
 class _Chain(Function):

@@ -18,7 +18,7 @@ def missing():
     if sys.platform != "linux" or not shutil.which("g++"):
         return "the CUDA stand-in needs Linux and g++"
     if not importlib.util.find_spec("cupy"):
-        return "the CUDA stand-in needs the extra 'cuda'"
+        return "the CUDA stand-in needs the extra 'cuda13' or 'cuda'"
     return None
 
 

@@ -13,7 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 from tensorkit.core.cuda.installation import load_cupy
 from tensorkit.core.cuda.memory import RELEASED, DeviceArray, Memory, device_array
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 __all__ = ["Context", "Step", "recording", "refuse_capture"]
 
 # What queues some work on the compute stream, and the arrays that the work touches.
-Step: TypeAlias = tuple[Callable[[], object], Sequence[DeviceArray]]
+type Step = tuple[Callable[[], object], Sequence[DeviceArray]]
 
 _MAX_STREAMS = 64
 
