@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from benchmarks.case import Case, Sizes
 from benchmarks.gpu import bandwidth, launches, products
-from benchmarks.rows import training
+from benchmarks.rows import series, training
 
 __all__ = ["all_cases"]
 
 
 def all_cases(seed: int | None) -> list[Case]:
-    groups = bandwidth.cases, products.cases, launches.cases, training.gpu_cases
+    groups = bandwidth.cases, products.cases, launches.cases, training.gpu_cases, series.gpu_cases
     return [case for cases in groups for case in cases(Sizes(seed))]

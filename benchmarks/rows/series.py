@@ -9,7 +9,7 @@ from benchmarks.case import Case, Sizes
 from benchmarks.models.series import Series
 from benchmarks.rows.training import Recipe, training_case
 
-__all__ = ["GROUP", "cases"]
+__all__ = ["GROUP", "cases", "gpu_cases"]
 
 GROUP = "series"
 # The checked epochs are short and may lower the loss by only a few hundredths. This allows 0.1%.
@@ -67,3 +67,12 @@ def cases(sizes: Sizes) -> Iterator[Case]:
             tolerance=_TOLERANCE,
             is_quick=recipe is _QUICK,
         )
+
+
+def gpu_cases(sizes: Sizes) -> Iterator[Case]:
+    """The smallest and the largest LSTM, and the first network of each other kind."""
+    for recipe in (_RECIPES[each] for each in (0, 2, 4, 7, 9)):
+        recipe = replace(recipe, network=_drawn(recipe.network, sizes), steps=20, epochs=2)
+        variants = {"PyTorch": ["graph"], "JAX": ["scan"]}
+        fields = {"group": GROUP, "target": 2, "tolerance": _TOLERANCE}
+        yield replace(training_case("fit", recipe, sizes, variants, "cuda", **fields), flops=0)

@@ -318,3 +318,15 @@ def test_a_pytorch_tensor_that_requires_a_gradient_is_not_viewed(torch_stream, g
     tensor = torch.from_dlpack(gpu(X)).requires_grad_()
     with pytest.raises(ValueError, match="requires a gradient"):
         tk.view(tensor)
+
+
+def test_autograd_passes_through_a_call_on_the_gpu(request, cuda):
+    if request.config.option.cuda != "gpu" or not torch.cuda.is_available():
+        pytest.skip("needs PyTorch on a real GPU")
+    x = torch.linspace(-2, 2, 600, device="cuda").reshape(20, 30).requires_grad_()
+    w = torch.linspace(-1, 1, 210, device="cuda").reshape(30, 7).cos().requires_grad_()
+    ours = tk.compile(lambda x, w: tk.softmax(Ops.tanh(x @ w)))(x, w)
+    theirs = torch.softmax(torch.tanh(x @ w), -1)
+    torch.testing.assert_close(ours, theirs)
+    grad = torch.linspace(0, 1, 140, device="cuda").reshape(20, 7)
+    torch.testing.assert_close(*(torch.autograd.grad(y, (x, w), grad) for y in (ours, theirs)))
