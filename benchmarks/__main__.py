@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import chart
 from benchmarks.case import OURS, Case
 from benchmarks.devices import DEVICES
 from benchmarks.report import as_json, as_markdown
+from benchmarks.rows import ON_REQUEST
 from benchmarks.rows.estimators import AIRFOIL
-from benchmarks.rows.other import GROUP as OTHER
 from benchmarks.rows.transcendental import is_extra
 from benchmarks.runner import TurnError, run
 
@@ -26,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="*",
         metavar="FILTER",
         help="run the cases whose name holds every word of any filter, as in 'exp float32 1e5' or "
-        f"fused; the group {OTHER!r} runs only if a filter names it",
+        f"fused; these groups run only if a filter names them: {', '.join(ON_REQUEST)}",
     )
     add("--device", choices=DEVICES, default="cpu", help="which table to print (default cpu)")
     add("--list", action="store_true", help="print the names of the selected cases and stop")
@@ -38,6 +40,13 @@ def _parser() -> argparse.ArgumentParser:
     peers = sorted({name for device in DEVICES.values() for name in device.contestants} - {OURS})
     add("--peers", nargs="*", choices=peers, help="run only these peers, or none")
     add("--all-peers", action="store_true", help="show the time of every contestant")
+    add("--sort", action="store_true", help="order the rows by ratio, the worst first")
+    add("--behind", action="store_true", help="print only the rows under 1x, and count the rest")
+    add(
+        "--one-thread",
+        action="store_true",
+        help="run every contestant on one thread and time it by CPU time, for a busy machine",
+    )
     add("--json", type=Path, metavar="FILE", help="also write every measurement to this file")
     add(
         "--chart",
@@ -62,9 +71,10 @@ def _is_selected(case: Case, options: argparse.Namespace) -> bool:
     if options.chart and not options.filters:
         return case.name in chart.HEADLINES
     if not options.filters:
-        return case.is_quick if options.quick else case.group != OTHER
+        return case.is_quick if options.quick else case.group not in ON_REQUEST
     return any(
-        all(word in case.name.lower() for word in words) and (case.group != OTHER or OTHER in words)
+        all(word in case.name.lower() for word in words)
+        and (case.group not in ON_REQUEST or set(case.group.split()) <= set(words))
         for words in (text.lower().split() for text in options.filters)
     )
 
@@ -101,6 +111,8 @@ def main() -> None:
     rounds = (1 if options.quick else device.rounds) if options.rounds is None else options.rounds
     if rounds < 1:
         parser.error(f"--rounds must be at least 1, not {rounds}")
+    if options.one_thread and options.device != "cpu":
+        parser.error("--one-thread: CPU time says nothing about a GPU")
     peers = list(device.contestants) if options.peers is None else options.peers
     if absent := [name for name in peers if name not in device.contestants]:
         parser.error(f"--peers: {absent[0]} is not in the table of {device.name}")
@@ -113,12 +125,21 @@ def main() -> None:
         print("\n".join(case.name for case in cases))
         return
     effort = device.quick_effort if options.quick else device.effort
+    effort = replace(effort, is_one_thread=options.one_thread)
     try:
         outcomes = run(device, cases, peers, seed=options.seed, effort=effort, rounds=rounds)
     except TurnError as error:
         sys.exit(f"\n{error}")
     settings = {"rounds": rounds, "batches a round": effort.batches, "seed": options.seed}
-    print(as_markdown(device, outcomes, settings, all_peers=options.all_peers))
+    settings["threads"] = "1 (CPU time)" if options.one_thread else None
+    settings["TENSORKIT_TARGET"] = os.environ.get("TENSORKIT_TARGET") or None
+    if options.sort:
+        outcomes.sort(key=lambda each: (not each.failures, each.ratio or math.inf))
+    print(
+        as_markdown(
+            device, outcomes, settings, all_peers=options.all_peers, only_behind=options.behind
+        )
+    )
     results = as_json(device, outcomes, settings)
     if options.json:
         options.json.write_text(json.dumps(results, indent=1) + "\n")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import platform
 import re
 import subprocess
@@ -55,8 +56,12 @@ def _start_cpu(contestant: str, effort: Effort) -> Turn:
     copies, rates = functools.cache(copy_seconds), functools.cache(fma_rate)
 
     def limits(case: Case) -> dict[str, list[float]]:
-        seconds = [copies(case.bytes_moved, effort)] if case.bytes_moved else []
-        return {"copy_seconds": seconds, "fma_rate": [rates(case.dtype, effort)]}
+        figures = {"fma_rate": [rates(case.dtype, effort)]} if case.flops else {}
+        if not (size := case.bytes_moved):
+            return figures
+        # Where no target depends on it, cases of nearly one size share the rate of one copy.
+        measured = size if case.copy_share else 1 << round(math.log2(size))
+        return figures | {"copy_seconds": [copies(measured, effort) * size / measured]}
 
     return limits, lambda: None
 

@@ -13,10 +13,12 @@ import numpy as np
 from benchmarks.case import Entry, Run
 
 __all__ = [
+    "INTERFACES",
     "bind",
     "dispatch_in_place",
     "jax_entry",
     "numpy_entry",
+    "operands_for",
     "pysiglib_entry",
     "tensorkit_entry",
     "torch_entry",
@@ -24,6 +26,7 @@ __all__ = [
 ]
 
 Choose = Callable[[Any], Callable[..., Any]]
+INTERFACES = "views", "NumPy arrays", "PyTorch tensors"
 
 
 def bind(function: Callable[..., Any], inputs: list[Any], out: Any) -> Callable[[], Any]:
@@ -43,18 +46,21 @@ def torch_tensors(*arrays: Any) -> list[Any]:
     return [torch.as_tensor(array) for array in arrays]
 
 
-def tensorkit_entry(choose: Choose, interface: str = "views") -> Entry:
-    """`interface` is what the operands are: "views", "NumPy arrays" or "PyTorch tensors"."""
+def operands_for(interface: str, *arrays: np.ndarray) -> list[Any]:
+    """The arrays as our operands in one of the `INTERFACES`."""
+    import tensorkit as tk
 
+    if interface == "PyTorch tensors":
+        return torch_tensors(*arrays)
+    return [tk.view(each) if interface == "views" else each for each in arrays]
+
+
+def tensorkit_entry(choose: Choose, interface: str = "views") -> Entry:
     def entry(*inputs: np.ndarray, out: np.ndarray) -> Iterator[Run]:
         import tensorkit as tk
 
-        wrap = {
-            "views": tk.view,
-            "NumPy arrays": np.asarray,
-            "PyTorch tensors": lambda array: torch_tensors(array)[0],
-        }[interface]
-        yield Run(bind(choose(tk), [wrap(each) for each in inputs], wrap(out)), result=out)
+        *operands, target = operands_for(interface, *inputs, out)
+        yield Run(bind(choose(tk), operands, target), result=out)
 
     return entry
 

@@ -50,6 +50,10 @@ def _multiply_add(k: Any, x: Any, out: Any, steps: Any) -> None:
             out[row, k.lane] = chain.value
 
 
+def _cores(effort: Effort) -> int:
+    return 1 if effort.is_one_thread else core_count()
+
+
 def _operator(name: str, launch: Callable[[Any, Any], Any]) -> tk.Operator:
     """An operator of its own for each thread, so that no two threads share a plan."""
     return tk.Operator(name, shape=lambda x: x, kernel=launch)
@@ -75,7 +79,7 @@ def copy_seconds(bytes_moved: int, effort: Effort) -> float:
 
     It is the best of plain stores, stores that bypass the caches, and the C library's copy.
     """
-    cores = core_count()
+    cores = _cores(effort)
     count = max(_LINE, bytes_moved // (8 * cores) // _LINE * _LINE)
     copied = 8 * cores * count
     repeats = max(1, cores * _BYTES_A_CALL // copied)
@@ -103,7 +107,7 @@ def copy_seconds(bytes_moved: int, effort: Effort) -> float:
 def fma_rate(dtype: str, effort: Effort) -> float:
     """Floating-point operations a second on all cores, with two to a fused multiply-add."""
     calls, outs = [], []
-    for _ in range(core_count()):
+    for _ in range(_cores(effort)):
         x, out = aligned((_CHAINS + 1, 64), dtype), aligned((_CHAINS + 1, 64), dtype)
         x[...] = np.random.default_rng(0).uniform(0.25, 0.75, x.shape)
         operator = _operator("multiply_add", lambda x, out: _multiply_add(x, out, _STEPS))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 import timeit
 import zlib
@@ -14,7 +15,9 @@ import numpy as np
 
 from benchmarks.case import Case, aligned
 
-__all__ = ["Effort", "MismatchError", "compare", "measure", "time_call"]
+__all__ = ["Effort", "MismatchError", "compare", "let_threads_rest", "measure", "time_call"]
+
+_NAP, _MOST_NAPS = 0.005, 60
 
 
 class MismatchError(Exception):
@@ -24,18 +27,38 @@ class MismatchError(Exception):
 @dataclass(frozen=True)
 class Effort:
     """How many batches are timed, and for how long each one should last; and how many `splits` of a
-    data set are scored."""
+    data set are scored. If it `is_one_thread`, so is every contestant, and times are CPU times."""
 
     batches: int
     batch_seconds: float
     splits: int = 2
+    is_one_thread: bool = False
+
+    @property
+    def clock(self) -> Callable[[], float]:
+        return _cpu_seconds if self.is_one_thread else time.perf_counter
+
+
+def _cpu_seconds() -> float:
+    """Of this process, and of its children that have ended."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
+
+
+def let_threads_rest() -> None:
+    """Those of BLAS spin for a while after a product, and would slow the contestant."""
+    for _ in range(_MOST_NAPS):
+        start = time.process_time()
+        time.sleep(_NAP)
+        if time.process_time() - start < _NAP / 10:
+            return
 
 
 def time_call(
-    call: Callable[[], Any], effort: Effort, clock: Callable[[], float] = time.perf_counter
+    call: Callable[[], Any], effort: Effort, clock: Callable[[], float] | None = None
 ) -> list[float]:
     """The seconds that one call takes in each batch. Finding the batch size is the warm-up."""
-    timer, calls = timeit.Timer(call, timer=clock), 1
+    timer, calls = timeit.Timer(call, timer=clock or effort.clock), 1
     while (elapsed := timer.timeit(calls)) < effort.batch_seconds / 2:
         calls *= 2
     calls = max(1, round(calls * effort.batch_seconds / elapsed))
@@ -69,14 +92,16 @@ def measure(case: Case, contestant: str, effort: Effort) -> dict[str, list[float
     if case.measure:
         return case.measure(contestant, effort)
     inputs = case.inputs(np.random.default_rng(zlib.crc32(case.name.encode())))
-    expected = np.asarray(case.reference(*(each.astype(np.float64) for each in inputs)))
+    widened = (each.astype(np.float64) if each.dtype.kind == "f" else each for each in inputs)
+    expected = np.asarray(case.reference(*widened))
+    let_threads_rest()
     is_float = expected.dtype.kind == "f"
     out = aligned(expected.shape, case.dtype if is_float else expected.dtype, case.out_padding)
     times = {}
     for run in case.entries[contestant](*inputs, out=out):
         # The first call compiles, so the second is the one that takes the path to be timed.
         run.call()
-        out.fill(np.nan if is_float else -1)
+        out.fill(np.nan if is_float else np.iinfo(out.dtype).max)
         returned = run.call()
         name = f"{contestant} {run.variant}".strip() + f" on {case.name}"
         result = returned if run.result is None else run.result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from benchmarks.case import OURS
@@ -84,8 +84,27 @@ def _table(heading: Sequence[str], rows: list[list[str]]) -> list[str]:
     return [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in (heading, rule, *rows)]
 
 
+def _behind(outcomes: list[Outcome]) -> tuple[list[Outcome], str]:
+    """The rows under 1x or with a failure, and a line about the rest."""
+    ratios = [each.ratio for each in outcomes if each.ratio]
+    slower = [each for each in outcomes if each.failures or (each.ratio or 1) < 1]
+    shown = [each for each in slower if each.failures or not each.is_behind_by_call_cost]
+    parts = [
+        f"{len(shown)} of {len(outcomes)} rows are behind or failed",
+        f"{len(slower) - len(shown)} more lose only to NumPy's cost of a call on tiny arrays",
+        f"{len(outcomes) - len(slower)} are not behind",
+        *([f"the median ratio is {median(ratios):.2f}x"] if ratios else []),
+    ]
+    return shown, f"{'; '.join(parts)}."
+
+
 def as_markdown(
-    device: Device, outcomes: list[Outcome], settings: dict[str, Any], *, all_peers: bool
+    device: Device,
+    outcomes: list[Outcome],
+    settings: dict[str, Any],
+    *,
+    all_peers: bool,
+    only_behind: bool = False,
 ) -> str:
     rates = {outcome.case.dtype: outcome.fma_rate for outcome in outcomes if outcome.fma_rate}
     targeted = [outcome.is_met for outcome in outcomes if outcome.case.target is not None]
@@ -103,12 +122,14 @@ def as_markdown(
             *(f"{package} {version}" for package, version in packages.items()),
         ],
         "Settings": [f"{name} {value}" for name, value in settings.items() if value is not None],
-        "Targets met": [f"{targeted.count(True)} of {len(targeted)}"],
+        "Targets met": [f"{targeted.count(True)} of {len(targeted)}"] * bool(targeted),
     }
     lines = [f"- {title}: {', '.join(values)}" for title, values in facts.items() if values]
     lines += ["", device.legend, ""]
     heading = [*_COLUMNS, "Limit", *["Other peers"] * all_peers]
-    lines += _table(heading, [_cells(outcome, all_peers) for outcome in outcomes])
+    shown, rest = _behind(outcomes) if only_behind else (outcomes, "")
+    lines += _table(heading, [_cells(outcome, all_peers) for outcome in shown])
+    lines += ["", rest] * only_behind
     if scored := [_score_cells(outcome) for outcome in outcomes if outcome.scores]:
         lines += ["", _SCORE_LEGEND, "", *_table(_SCORE_COLUMNS, scored)]
     failures = [

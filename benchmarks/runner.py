@@ -24,6 +24,7 @@ __all__ = ["Outcome", "TurnError", "run"]
 _ROOT = Path(__file__).resolve().parent.parent
 _WORKER = sys.executable, "-m", "benchmarks.worker"
 _SCORES = "scores"
+_TINY_BYTES, _CALL_SECONDS = 64 << 10, 1e-6
 
 
 class TurnError(Exception):
@@ -74,6 +75,16 @@ class Outcome:
     @property
     def ratio(self) -> float | None:
         return self.peers[0][1] / self.ours if self.peers and self.ours else None
+
+    @property
+    def is_behind_by_call_cost(self) -> bool:
+        """Whether NumPy alone is faster, on tiny arrays and by no more than a call costs."""
+        ahead = [(label, time) for label, time in self.peers if time < (self.ours or 0)]
+        return (
+            bool(ahead)
+            and self.case.bytes_moved <= _TINY_BYTES
+            and all(x.startswith("NumPy") and self.ours - time < _CALL_SECONDS for x, time in ahead)
+        )
 
     @property
     def score_lead(self) -> tuple[float, float] | None:
@@ -151,6 +162,7 @@ def run(
         for name, contestant in device.contestants.items()
         if name in invited
         for threads in contestant.thread_settings
+        if threads in (None, 1) or not effort.is_one_thread
     ]
     turns = [(LIMITS, None, list(outcomes)), *(turn for turn in turns if turn[2])]
     schedule = [(f"round {i + 1} of {rounds}", *turn) for i in range(rounds) for turn in turns]
@@ -171,7 +183,9 @@ def run(
             # A process that dies costs one case, and a new one takes the rest.
             while names:
                 job = {"contestant": contestant, "cases": names, **settings}
-                records = _take_turn(job | {"is_scoring": stage == _SCORES}, threads)
+                records = _take_turn(
+                    job | {"is_scoring": stage == _SCORES}, 1 if effort.is_one_thread else threads
+                )
                 for name, record in zip(names, records, strict=False):
                     outcomes[name].add(label, record)
                 names = names[len(records) :]

@@ -189,3 +189,7 @@ class Algebra:
 
     def combined(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return np.concatenate(_product(self._levels(a), self._levels(b), 1)[0], -1)
+
+    def combined_gradients(self, a: np.ndarray, b: np.ndarray, derivs: np.ndarray) -> np.ndarray:
+        pullback = _product(self._levels(a), self._levels(b), 1)[1]
+        return np.stack([np.concatenate(each, -1) for each in pullback(self._levels(derivs))])

@@ -16,7 +16,7 @@ from benchmarks.entries import tensorkit_entry, torch_entry
 from benchmarks.gpu import kernels
 from benchmarks.gpu.case import COUNT, GpuCase, gpu_case
 from benchmarks.rows import checked, paths
-from benchmarks.rows.other import softmax
+from benchmarks.rows.sweep.helpers import softmax
 
 __all__ = ["cases"]
 

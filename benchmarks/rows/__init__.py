@@ -11,17 +11,17 @@ from benchmarks.rows import (
     exported,
     fused,
     memory,
-    other,
     paths,
     second_order,
     series,
     signatures,
     startup,
+    sweep,
     training,
     transcendental,
 )
 
-__all__ = ["all_cases"]
+__all__ = ["ON_REQUEST", "all_cases"]
 
 _GROUPS = (
     eager,
@@ -38,8 +38,10 @@ _GROUPS = (
     estimators,
     autograd,
     exported,
-    other,
+    sweep,
 )
+# These run only if a filter names them.
+ON_REQUEST = (sweep.GROUP,)
 
 
 def all_cases(seed: int | None) -> list[Case]:

@@ -8,7 +8,7 @@ from operator import attrgetter
 import numpy as np
 
 from benchmarks.case import OURS, Case, Sizes, size_label, uniform
-from benchmarks.entries import jax_entry, numpy_entry, tensorkit_entry, torch_entry
+from benchmarks.entries import INTERFACES, jax_entry, numpy_entry, tensorkit_entry, torch_entry
 
 __all__ = ["cases"]
 
@@ -17,7 +17,7 @@ _COUNT = 100
 
 def cases(sizes: Sizes) -> Iterator[Case]:
     count = sizes.count("eager", _COUNT)
-    for interface in ("views", "NumPy arrays", "PyTorch tensors"):
+    for interface in INTERFACES:
         for name, arity in (("add", 2), ("tanh", 1)):
             entries = {
                 OURS: tensorkit_entry(attrgetter(f"Ops.{name}"), interface),

@@ -135,9 +135,9 @@ def _first_fit(contestant: str, effort: Effort) -> dict[str, list[float]]:
     with tempfile.TemporaryDirectory(prefix="tensorkit-benchmark-") as folder:
         for text in [checked] + [script] * max(1, effort.batches // 3):
             command = sys.executable, "-W", "ignore", "-c", text
-            start = time.perf_counter()
+            start = effort.clock()
             subprocess.run(command, env=with_cache(Path(folder)), check=True)
-            times.append(time.perf_counter() - start)
+            times.append(effort.clock() - start)
     return {"": times[1:]}
 
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.case import OURS, Case, Sizes, aligned, uniform
+from benchmarks.case import OURS, Case, Run, Sizes, aligned, uniform
 from benchmarks.entries import pysiglib_entry, tensorkit_entry
 from benchmarks.rows.paths import path_case
 from benchmarks.tensor_algebra import Algebra
 
-__all__ = ["GROUP", "backprop_case", "cases"]
+__all__ = ["GROUP", "backprop_case", "cases", "signature_case"]
 
 GROUP = "signature"
 # The gradient at a point is the small difference of those of two segments, in each of which
@@ -150,6 +150,11 @@ def backprop_case(shape: tuple[int, int, int], degree: int, sizes: Sizes) -> Cas
     return _case(_Work(*shape, degree).drawn(sizes), is_gradient=True)
 
 
+def signature_case(shape: tuple[int, ...], degree: int, basis: str | None = None) -> Case:
+    """For a group that finds the same signatures in another way."""
+    return _case(_Work(*shape, degree, basis=basis), is_gradient=False)
+
+
 def _combination(work: _Work) -> Case:
     algebra, sizes = Algebra(work.dimension, work.degree), (work.dimension, work.degree)
     shape = work.paths, algebra.words
@@ -174,8 +179,32 @@ def _combination(work: _Work) -> Case:
     )
 
 
+def _combination_backprop(work: _Work) -> Case:
+    """Its result is both gradients."""
+    case, sizes = _combination(work), (work.dimension, work.degree)
+    algebra = Algebra(*sizes)
+
+    def ours(*arrays: np.ndarray, out: np.ndarray) -> Iterator[Run]:
+        import tensorkit as tk
+
+        yield Run(partial(tk.signature_combine_backprop, *arrays, *sizes, out=tuple(out)))
+
+    def in_pysiglib(pysiglib: Any, jobs: int, a: Any, b: Any, derivs: Any) -> Callable[[], Any]:
+        return partial(pysiglib.sig_combine_backprop, derivs, a, b, *sizes, n_jobs=jobs)
+
+    return replace(
+        case,
+        work="signature_combine_backprop",
+        inputs=uniform(work.dtype, *[(work.paths, algebra.words)] * 3),
+        reference=algebra.combined_gradients,
+        entries={OURS: ours, "pySigLib": pysiglib_entry(in_pysiglib)},
+        bytes_moved=case.bytes_moved * 5 // 3,
+    )
+
+
 def cases(sizes: Sizes) -> Iterator[Case]:
     for is_gradient in (False, True):
         for work in _WORKS:
             yield _case(work.drawn(sizes), is_gradient, is_quick=work is _QUICK)
-    yield _combination(_Work(1000, 2, 6, 4).drawn(sizes))
+    pairs = _Work(1000, 2, 6, 4).drawn(sizes)
+    yield from (_combination(pairs), _combination_backprop(pairs))

@@ -8,7 +8,6 @@ import pickle
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -56,8 +55,10 @@ def with_cache(cache: Path) -> dict[str, str]:
 
 
 @functools.cache
-def _launch(job: _Job, contestant: str, count: int) -> dict[str, list[float]]:
-    """The seconds and the bytes of `count` processes, which serve the rows of both."""
+def _launch(job: _Job, contestant: str, effort: Effort) -> dict[str, list[float]]:
+    """The seconds and the bytes of some processes, which serve the rows of both."""
+    # A process lasts seconds, so there are fewer of them than batches.
+    count = max(1, effort.batches // 3)
     data, figures = job.data(), {"seconds": [], "bytes": []}
     expected = np.asarray(job.reference(*data))
     arguments = job.network, data, job.batch, "cpu", _VARIANTS[contestant]
@@ -65,9 +66,9 @@ def _launch(job: _Job, contestant: str, count: int) -> dict[str, list[float]]:
         Path(folder, "job.pickle").write_bytes(pickle.dumps((contestant, arguments, _EPOCHS)))
         for number in range(job.is_warm + count):
             variables = with_cache(Path(folder, f"cache-{0 if job.is_warm else number}"))
-            start = time.perf_counter()
+            start = effort.clock()
             subprocess.run([*_COMMAND, folder], env=variables, check=True)
-            figures["seconds"].append(time.perf_counter() - start)
+            figures["seconds"].append(effort.clock() - start)
             weights, peak = pickle.loads(Path(folder, "done.pickle").read_bytes())
             figures["bytes"].append(peak)
             loss = np.float32(job.network.loss_at(weights, *data))
@@ -76,8 +77,7 @@ def _launch(job: _Job, contestant: str, count: int) -> dict[str, list[float]]:
 
 
 def _measure(job: _Job, unit: str, contestant: str, effort: Effort) -> dict[str, list[float]]:
-    """A process lasts seconds, so there are fewer of them than batches."""
-    return {"": _launch(job, contestant, max(1, effort.batches // 3))[unit]}
+    return {"": _launch(job, contestant, effort)[unit]}
 
 
 def cases(sizes: Sizes) -> Iterator[Case]:
