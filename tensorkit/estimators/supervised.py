@@ -20,9 +20,9 @@ from tensorkit.core.shape import integer
 from tensorkit.estimators import recipe
 from tensorkit.estimators.inputs import Reader
 from tensorkit.estimators.rows import canonical, in_whole_batches
-from tensorkit.nn.building import rehearse
 from tensorkit.nn.data import Samples, as_weights
 from tensorkit.nn.parameter import write
+from tensorkit.nn.rehearsal import rehearse
 from tensorkit.operators.reductions import log_softmax
 
 __all__ = ["Classifier", "Regressor"]
@@ -78,7 +78,7 @@ class _Network(Reader):
             body = [nn.Standardize(), *body]
         if x.ndim == 3 or has_tokens:
             front = nn.Sequential(body).build(x, seed=self._seed)
-            body += [nn.MeanPool()] * (rehearse(front, x).outputs[front].ndim == 3)
+            body += [nn.MeanPool()] * (rehearse(front, x).output.ndim == 2)
         model = self._learn(body, task, samples, batch)
         model._columns = self._names
         self.model_ = model

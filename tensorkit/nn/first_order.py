@@ -228,8 +228,9 @@ class Descent:
         given = as_samples("step", x, y, weights, lengths, objective.model._columns)
         batch = objective.placed("step", replace(given, weights=None))
         if not self._is_scaled:
-            rows = Rows(batch, np.arange(len(given.x)))
-            objective.standardize("step", rows, Standardize.FROM_STEP)
+            if objective.awaiting(Standardize.FROM_STEP):
+                objective.checked("step", batch)
+                objective.standardize(Rows(batch, np.arange(len(given.x))), Standardize.FROM_STEP)
             self._is_scaled = True
         return (
             batch

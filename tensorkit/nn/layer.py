@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,17 +17,20 @@ from tensorkit.core.views import TensorView
 from tensorkit.graph.kinds import is_tensor
 from tensorkit.graph.primitives import broadcast, convert
 from tensorkit.graph.trace import Value, current_trace
-from tensorkit.nn.building import Misfit, build, gather, series_input, tentatively, without_padding
+from tensorkit.nn.building import build, gather, tentatively
 from tensorkit.nn.component import Component
 from tensorkit.nn.data import example_of
 from tensorkit.nn.parameter import Parameter, Store
 from tensorkit.nn.passes import Pass, current_pass
 from tensorkit.nn.prediction import Predictor
 from tensorkit.nn.summary import summarize
+from tensorkit.nn.tracing import Misfit, series_input, without_padding
 from tensorkit.operators.lengths import lengths_for
 from tensorkit.operators.scalar import cast
 
 __all__ = ["Layer"]
+
+_PLAIN = frozenset((bool, int, float, str, type(None)))
 
 
 class Layer(Component):
@@ -108,7 +111,7 @@ class Layer(Component):
     def training(self) -> bool:
         """In `forward`, whether this is a step of training."""
         if (run := current_pass.get()) is not None:
-            run.changes += 1
+            run.changes, run.reads_mode = run.changes + 1, True
         return run is not None and run.clock is not None
 
     def lengths(self, x: Any) -> Any:
@@ -203,23 +206,14 @@ class Layer(Component):
 
     def named_layers(self) -> dict[str, Layer]:
         """This layer, named "", and each one within it, once."""
-        found: dict[Layer, str] = {}
-
-        def visit(name: str, value: Any) -> None:
-            members: Any = ()
-            if isinstance(value, Layer) and value not in found:
-                found[value], members = name, value._members()
-            elif isinstance(value, list | tuple | dict):
-                members = value.items() if isinstance(value, dict) else enumerate(value)
-            for key, member in members:
-                if isinstance(member, (Layer, list, tuple, dict)):
-                    visit(f"{name}.{key}" if name else str(key), member)
-
-        visit("", self)
+        found = {self: ""}
+        _find_layers(self._members(), "", found)
         return {name: layer for layer, name in found.items()}
 
-    def _members(self) -> Iterator[tuple[Any, Any]]:
-        return ((name, value) for name, value in vars(self).items() if name not in self._records)
+    def _members(self) -> list[tuple[Any, Any]]:
+        """The attributes that may hold layers."""
+        pairs, records = vars(self).items(), self._records
+        return [(name, x) for name, x in pairs if name not in records and type(x) not in _PLAIN]
 
     def _tensors(self) -> dict[str, Parameter]:
         """By name, with the trained ones first."""
@@ -259,9 +253,10 @@ class Layer(Component):
 
     @property
     def device(self) -> str:
-        views = (each.view for each in self._tensors().values())
-        wanted = max(layer._device for layer in self.named_layers().values())
-        return next((view.device for view in views if view is not None), wanted)
+        layers = self.named_layers().values()
+        tensors = [each for layer in layers for each in layer._parameters.values()]
+        views = (each.view for each in sorted(tensors, key=lambda x: not x.is_trained))
+        return next((x.device for x in views if x is not None), max(x._device for x in layers))
 
     def build(self, x: Any, *, seed: int | None = None) -> Layer:
         """Makes the parameters that it lacks, for data like `x` or for a `TensorSpec`."""
@@ -339,3 +334,16 @@ class Layer(Component):
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         return twin
+
+
+def _find_layers(members: Iterable[tuple[Any, Any]], prefix: str, found: dict[Layer, str]) -> None:
+    """Adds the layers among `members` and within them to `found`, with their names."""
+    for key, member in members:
+        if isinstance(member, Layer):
+            if member not in found:
+                found[member] = name = f"{prefix}{key}"
+                if inner := member._members():
+                    _find_layers(inner, f"{name}.", found)
+        elif isinstance(member, (list, tuple, dict)):
+            parts = member.items() if isinstance(member, dict) else enumerate(member)
+            _find_layers(parts, f"{prefix}{key}.", found)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorkit.core.dtypes import FLOATS, DTypeLike
@@ -108,9 +108,9 @@ class Sequential(Layer):
     def keeps_dtype(self) -> bool:  # type: ignore[override]
         return next((each.keeps_dtype for each in self.layers if not each._only_rearranges), False)
 
-    def _members(self) -> Iterator[tuple[Any, Any]]:
-        yield from enumerate(self.layers)
-        yield from super()._members()
+    def _members(self) -> list[tuple[Any, Any]]:
+        others = [each for each in super()._members() if each[0] != "layers"]
+        return [*enumerate(self.layers), *others]
 
     def forward(self, x: Any) -> Any:
         for layer in self.layers:

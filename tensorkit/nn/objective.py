@@ -15,6 +15,7 @@ from tensorkit.core.alignment import get_aligned_bytes
 from tensorkit.core.arrays import Array
 from tensorkit.core.spec import TensorSpec
 from tensorkit.core.views import unwrap
+from tensorkit.graph.function import remember
 from tensorkit.graph.gradient import gradients
 from tensorkit.graph.node import SUM, ancestors
 from tensorkit.graph.primitives import convert, fold, placeholder, refuse_where
@@ -22,7 +23,7 @@ from tensorkit.graph.routine import Routine
 from tensorkit.graph.trace import Value
 from tensorkit.nn.batches import Rows, Sweep
 from tensorkit.nn.blueprint import blueprint
-from tensorkit.nn.building import gather, output_of, rehearse, require_finite_input, series_input
+from tensorkit.nn.building import gather
 from tensorkit.nn.component import Component, Revision
 from tensorkit.nn.data import Samples
 from tensorkit.nn.layer import Layer
@@ -30,7 +31,8 @@ from tensorkit.nn.losses import Loss
 from tensorkit.nn.normalization import Standardize
 from tensorkit.nn.parameter import Store, read, write
 from tensorkit.nn.passes import Pass
-from tensorkit.nn.prediction import piece_rows
+from tensorkit.nn.rehearsal import Rehearsal, rehearse
+from tensorkit.nn.tracing import output_of, require_finite_input, series_input
 from tensorkit.operators.lengths import held, masked
 from tensorkit.operators.ops import Ops
 
@@ -60,6 +62,7 @@ class Objective:
         kept = (view for x, view in self.store.views.items() if not x.is_trained)
         self._changing = [self.flat, *(unwrap(x) for x in kept if x.dtype == self.dtype)]
         self._checks: dict[Hashable, Routine] = {}
+        self._rehearsals: dict[Hashable, Rehearsal] = {}
         self._scalers = [x for x in model.named_layers().values() if isinstance(x, Standardize)]
 
     def identity(self, role: Hashable) -> Hashable | None:
@@ -70,8 +73,17 @@ class Objective:
         """The model without its first layers."""
         return self.model[skipped:] if skipped else self.model  # type: ignore[index]
 
+    def rehearsal(self, samples: Samples) -> Rehearsal:
+        """Of the part of the model that `samples` go through, outside training."""
+        key = samples.skipped, samples.x.shape, samples.x.dtype
+        if (found := self._rehearsals.get(key)) is None:
+            remember(
+                self._rehearsals, key, found := rehearse(self.part(samples.skipped), samples.x)
+            )
+        return found
+
     def piece_rows(self, rows: Rows) -> int:
-        return piece_rows(self.part(rows.samples.skipped), rows.samples.x)
+        return self.rehearsal(rows.samples).piece_rows(self.device)
 
     def _pass(
         self, operation: str, state: State, batch: Samples, clock: Any = None
@@ -199,13 +211,14 @@ class Objective:
     def awaiting(self, stage: int) -> list[Standardize]:
         return [each for each in self._scalers if each.awaits(stage)]
 
-    def standardize(self, operation: str, rows: Rows, stage: int) -> None:
+    def standardize(self, rows: Rows, stage: int) -> None:
         """Sets each `Standardize` that awaits data of this stage, in the order of the flow."""
         if waiting := self.awaiting(stage):
-            inputs = rehearse(self.model, self.checked(operation, rows.samples).x).inputs
-            for layer in (each for each in inputs if each in waiting):
-                moments = self._moments(layer, rows, inputs[layer].node.shape[-1])
-                layer.adopt(*moments, inputs[layer].node.dtype, stage)
+            for layer, visit in self.rehearsal(rows.samples).visits.items():
+                if layer in waiting and (taken := visit.input):
+                    layer.adopt(
+                        *self._moments(layer, rows, taken.shape[-1]), taken.dtype_name, stage
+                    )
 
     def _moments(self, layer: Standardize, rows: Rows, width: int) -> tuple[Array, Array]:
         """The mean and variance of what reaches `layer`. A second sweep is about the first mean."""

@@ -33,7 +33,7 @@ class Pass:
     `is_open` reads the parameters of other models as constants.
 
     `changes` counts the reads of a trained parameter or of the mode, and `changing` has the layers
-    that made any.
+    that made any. `reads_mode` is whether a layer has asked if it is training.
     """
 
     dtype: str
@@ -41,6 +41,7 @@ class Pass:
     clock: tuple[Value, Value] | None = None
     is_building: bool = False
     is_open: bool = False
+    reads_mode: bool = False
     draws: int = 0
     changes: int = 0
     changing: set[Any] = field(default_factory=set)

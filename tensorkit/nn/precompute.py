@@ -5,27 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tensorkit.core.spec import TensorSpec
-from tensorkit.graph.axes import rows_stay_apart
-from tensorkit.graph.trace import Value
-from tensorkit.nn.blueprint import blueprint
-from tensorkit.nn.building import rehearse
 from tensorkit.nn.data import Samples
 from tensorkit.nn.layer import Layer
 from tensorkit.nn.layers import Sequential
-from tensorkit.nn.passes import Pass
 from tensorkit.nn.prediction import Predictor
+from tensorkit.nn.rehearsal import rehearse
 
 __all__ = ["MAX_PRECOMPUTED_BYTES", "precomputed"]
 
 # For the training data, and again for the validation data.
 MAX_PRECOMPUTED_BYTES = 512 << 20
-
-
-def _is_fixed(layer: Layer, run: Pass) -> bool:
-    if layer in run.changing or not isinstance(run.outputs[layer], Value):
-        return False
-    x, y = run.inputs[layer].node, run.outputs[layer].node
-    return blueprint(layer) is not None or rows_stay_apart({x}, [y])
 
 
 def precomputed(model: Layer, samples: Samples) -> Samples:
@@ -34,14 +23,13 @@ def precomputed(model: Layer, samples: Samples) -> Samples:
     if type(model) is not Sequential or any(x.is_trained for x in model[0]._tensors().values()):
         return samples
     x = samples.x
-    run = rehearse(model, TensorSpec((2, *x.shape[1:]), x.dtype))
-    count = next((i for i, each in enumerate(model.layers) if not _is_fixed(each, run)), 0)
+    visits = rehearse(model, TensorSpec((2, *x.shape[1:]), x.dtype)).visits
+    count = next((i for i, each in enumerate(model.layers) if not visits[each].is_fixed), 0)
     for skipped in range(count, 0, -1):
         if model[skipped - 1]._only_rearranges:
             continue
         front = model[:skipped]
-        output = rehearse(front, x).outputs[front].node
-        if TensorSpec(output.shape, output.dtype).nbytes <= MAX_PRECOMPUTED_BYTES:
+        if x.shape[0] * rehearse(front, x).output.nbytes <= MAX_PRECOMPUTED_BYTES:
             features, lengths = Predictor(front).outputs(x, samples.lengths)
             return replace(samples, x=features, lengths=lengths, skipped=skipped)
     return samples

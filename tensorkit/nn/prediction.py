@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,36 +15,18 @@ from tensorkit.graph.kinds import kind_of
 from tensorkit.graph.routine import Routine
 from tensorkit.graph.trace import Value
 from tensorkit.nn.blueprint import blueprint
-from tensorkit.nn.building import (
-    gather,
-    output_of,
-    rehearse,
-    require_finite_input,
-    series_input,
-    without_padding,
-)
+from tensorkit.nn.building import gather
 from tensorkit.nn.component import Revision
 from tensorkit.nn.data import as_series, items_of, not_finite
 from tensorkit.nn.passes import Pass
+from tensorkit.nn.rehearsal import rehearse
+from tensorkit.nn.tracing import output_of, require_finite_input, series_input, without_padding
 from tensorkit.operators.ragged import as_lengths, is_listed, over_series, series_of
 
 if TYPE_CHECKING:
     from tensorkit.nn.layer import Layer
 
-__all__ = ["Predictor", "inference", "piece_rows"]
-
-# The elements of a piece's widest layer: what stays in a CPU's caches, and what fills a GPU.
-_PIECE = {"cpu": 1 << 17, "cuda": 1 << 24}
-_FEWEST_ROWS = 256
-_MOST_ELEMENTS = 1 << 24
-
-
-def piece_rows(model: Layer, x: Array) -> int:
-    """How many rows of data like `x` go through the model at once."""
-    run = rehearse(model, x)
-    values = [each for each in (*run.inputs.values(), *run.outputs.values()) if type(each) is Value]
-    widest = max(1, *(math.prod(each.node.shape[1:]) for each in values))
-    return max(_PIECE[model.device] // widest, min(_FEWEST_ROWS, _MOST_ELEMENTS // widest), 1)
+__all__ = ["Predictor", "inference"]
 
 
 def inference(
@@ -125,7 +106,7 @@ class Predictor:
     def outputs(self, x: Array, lengths: Array | None) -> tuple[Array, Array | None]:
         """The output and any lengths that it has, on the device of `x`."""
         if (rows := self._rows.get(key := x.shape[1:])) is None:
-            remember(self._rows, key, rows := piece_rows(self._model, x))
+            remember(self._rows, key, rows := rehearse(self._model, x).piece_rows(self._device))
         inputs, device = (x,) if lengths is None else (x, lengths), storage.device_of(x)
         results = self._piece(inputs) if x.shape[0] <= rows else self._pieces(inputs, rows)
         output, *counts = (storage.moved(each, device, "predict") for each in results)

@@ -10,11 +10,11 @@ import numpy as np
 from tensorkit.core.arrays import Array
 from tensorkit.core.spec import TensorSpec
 from tensorkit.nn.batches import Rows
-from tensorkit.nn.building import rehearse
 from tensorkit.nn.component import real
 from tensorkit.nn.objective import Objective
 from tensorkit.nn.optimizer import Clock, Epoch, Optimizer, Stop
 from tensorkit.nn.parameter import Store, read, write
+from tensorkit.nn.rehearsal import rehearse
 
 __all__ = ["FullBatch", "SecondOrder", "dot"]
 
@@ -46,14 +46,15 @@ class FullBatch:
         raise ValueError(f"step: {name} works on the full batch; call fit(x, y, epochs=1)")
 
     def epochs(self, rows: Rows, batch_size: int, shuffle: bool) -> Epoch:
-        model, x = self.objective.part(rows.samples.skipped), rows.samples.x
-        run = rehearse(model, TensorSpec((2, *x.shape[1:]), x.dtype), is_training=True)
-        if run.draws or run.updates:
+        if (found := self.objective.rehearsal(rows.samples)).reads_mode:
+            model, x = self.objective.part(rows.samples.skipped), rows.samples.x
+            found = rehearse(model, TensorSpec((2, *x.shape[1:]), x.dtype), is_training=True)
+        if not found.is_repeatable:
             raise ValueError(
                 f"fit: {type(self.optimizer).__name__} compares losses, so it cannot train a model "
                 "that draws random numbers or keeps running statistics, as Dropout and BatchNorm do"
             )
-        iterate = self.iterations(rows, math.prod(run.outputs[model].node.shape[1:]))
+        iterate = self.iterations(rows, found.output.size)
 
         def epoch(advance: Any) -> float:
             with np.errstate(all="ignore"):

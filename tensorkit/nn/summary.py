@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from tensorkit.graph.trace import Value
-from tensorkit.nn.building import rehearse
+from tensorkit.nn.rehearsal import rehearse
 
 if TYPE_CHECKING:
     from tensorkit.nn.layer import Layer
@@ -15,15 +14,13 @@ __all__ = ["summarize"]
 
 def summarize(model: Layer) -> str:
     """Before the model is built, it has only the layers."""
-    outputs = {}
-    if model._input is not None:
-        outputs = rehearse(model, model._input).outputs
+    visits = {} if model._input is None else rehearse(model, model._input).visits
     rows = [("Name", "Layer", "Output", "Parameters")]
     for name, layer in model.named_layers().items():
         is_container = len(layer.named_layers()) > 1
         shape = count = "?"
-        if isinstance(output := outputs.get(layer), Value):
-            shape = f"({', '.join(['batch', *map(str, output.node.shape[1:])])})"
+        if layer in visits and (output := visits[layer].output):
+            shape = f"({', '.join(['batch', *map(str, output.shape)])})"
             count = f"{sum(x.spec.size for x in layer._parameters.values() if x.is_trained):,}"
         if name or layer._parameters or not is_container:
             rows.append((name, type(layer).__name__ if is_container else repr(layer), shape, count))

@@ -18,7 +18,7 @@ from tensorkit.core.arrays import Array
 from tensorkit.core.errors import DTypeError
 from tensorkit.core.shape import integer
 from tensorkit.nn.batches import Rows
-from tensorkit.nn.building import rehearse, tentatively
+from tensorkit.nn.building import tentatively
 from tensorkit.nn.component import real
 from tensorkit.nn.data import Samples, as_samples, split
 from tensorkit.nn.first_order import Adam, Descent
@@ -31,6 +31,7 @@ from tensorkit.nn.optimizer import Clock, Epoch, Method, Optimizer, Stop
 from tensorkit.nn.parameter import Snapshot, Store
 from tensorkit.nn.precompute import precomputed
 from tensorkit.nn.progress import Progress, progress_bar
+from tensorkit.nn.rehearsal import rehearse
 from tensorkit.operators.ragged import is_listed
 
 __all__ = ["Trainer"]
@@ -206,7 +207,7 @@ class Trainer:
                 will_change = objective.awaiting(Standardize.FROM_FIT)
                 before = Snapshot(objective.store) if will_change else Snapshot()
                 try:
-                    objective.standardize("fit", rows, Standardize.FROM_FIT)
+                    objective.standardize(rows, Standardize.FROM_FIT)
                     rows, held = _with_features(self._model, rows, held)
                     epoch = method.epochs(rows, size, bool(shuffle))
                 except BaseException:
@@ -256,8 +257,7 @@ class Trainer:
             return objective.rows("fit", checked), objective.rows(_VALIDATING, held)
         y, random = samples.y, np.random.default_rng([self._clock.seed, 2])
         if samples.lengths is not None and y.ndim > 1:
-            run = rehearse(self._model, samples.x, has_lengths=True)
-            y = y if run.padding.lengths(run.outputs[self._model]) is None else y[:, 0]
+            y = y[:, 0] if rehearse(self._model, samples.x, has_lengths=True).gives_series else y
         first, second = split(y, validation, self._loss.has_classes, random)
         return objective.rows("fit", checked, first), objective.rows("fit", checked, second)
 

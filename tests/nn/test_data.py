@@ -109,8 +109,8 @@ def test_fit_leaves_its_data_alone_and_sees_later_changes_to_it(device):
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Pieces of five rows, for a model five units wide."""
-    monkeypatch.setattr("tensorkit.nn.prediction._PIECE", {"cpu": 25, "cuda": 25})
-    monkeypatch.setattr("tensorkit.nn.prediction._FEWEST_ROWS", 1)
+    monkeypatch.setattr("tensorkit.nn.rehearsal._PIECE", {"cpu": 25, "cuda": 25})
+    monkeypatch.setattr("tensorkit.nn.rehearsal._FEWEST_ROWS", 1)
 
 
 def test_pieces_add_up_to_the_whole_and_an_error_counts_rows_from_the_start(small_pieces, device):

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 import tensorkit as tk
 from tensorkit import Ops, nn
-from tensorkit.nn import prediction
 from tests.nn.reference import assert_close, assert_holds, host, normal, tensors
 from tests.nn.series import (
     LAYERS,
@@ -191,7 +190,7 @@ def test_a_series_longer_than_any_in_training_gives_what_it_gives_alone(make):
 @pytest.mark.parametrize("name", ["lstm", "conv valid", "windows"])
 def test_many_rows_go_in_pieces_with_their_own_lengths(name):
     model, rows = around(LAYERS[name]()), np.random.default_rng(0).integers(6, size=12_001)
-    assert prediction.piece_rows(model, PADDED) < len(rows) / 2
+    assert rehearsal.rehearse(model, PADDED).piece_rows("cpu") < len(rows) / 2
     expected = model.predict(PADDED, lengths=LENGTHS)
     assert_close(model.predict(PADDED[rows], lengths=LENGTHS[rows]), expected[rows])
     listed, expected = model.predict([SERIES[i] for i in rows]), model.predict(SERIES)

@@ -123,3 +123,22 @@ def test_a_shared_plan_keeps_no_model_buffer_or_data_alive(make):
     gc.collect()
     assert routine._shared
     assert [each() is None for each in references] == [True] * 5
+
+
+def test_a_model_like_an_earlier_one_is_built_and_trained_without_a_trace(monkeypatch):
+    def trained():
+        model = nn.Sequential(nn.Standardize(), nn.Signature(2), nn.Dense(3), reused("aa"))
+        nn.Trainer(model, seed=0).fit(PATHS, PATHS[..., 0], epochs=2)
+        return model
+
+    first = trained()
+    expected = first.predict(PATHS), first.summary()
+    monkeypatch.setattr(nn.Standardize, "forward", None)
+    second = trained()
+    assert (second.predict(PATHS) == expected[0]).all() and second.summary() == expected[1]
+
+
+def test_a_model_like_an_earlier_one_is_built_for_its_own_data():
+    for width, dtype in (2, "f4"), (5, "f4"), (5, "f8"):
+        model = nn.Sequential(nn.Standardize(), nn.Dense(3)).build(np.ones((4, width), dtype))
+        assert model[1].weight.shape == (width, 3) and model[0]._input.dtype == dtype
