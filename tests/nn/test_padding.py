@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import tensorkit as tk
 from tensorkit import Ops, nn
+from tensorkit.nn import rehearsal
 from tests.nn.reference import assert_close, assert_holds, host, normal, tensors
 from tests.nn.series import (
     LAYERS,
