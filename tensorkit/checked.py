@@ -6,7 +6,7 @@ Padding between rows is never read or written. A refusal is a `CheckedError` wit
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,11 +64,13 @@ class _Checked(Function):
         super().__init__(f"checked.{build.__name__.lstrip('_')}", build)
         self._transposes = transposes
 
-    def _call(self, given: tuple[Any, ...], out: Any, given_options: dict[str, Any]) -> Any:
+    def _call(
+        self, given: tuple[Any, ...], out: Any, given_options: dict[str, Any], key: Hashable = None
+    ) -> Any:
         if current_trace.get() is not None:
-            return super()._call(given, out, given_options)
+            return super()._call(given, out, given_options, key)
         try:
-            return super()._call(given, out, given_options)
+            return super()._call(given, out, given_options, key)
         except CheckedError:
             raise
         except ValueError as error:

@@ -13,11 +13,9 @@ import tensorkit as tk
 from tensorkit.core import storage
 from tensorkit.core.nesting import flatten, map_nested
 from tensorkit.core.views import unwrap, wrap
-from tensorkit.graph.function import Function
 from tensorkit.graph.kinds import as_argument, is_tensor, kind_of
 from tensorkit.graph.trace import current_trace
 
-_PLAIN_CALL = Function.__call__
 # An input that is larger is not fetched to see whether a kernel wrote to it.
 _LARGEST_WATCHED = 1 << 16
 
@@ -73,7 +71,7 @@ def mirrored_call(self, *inputs, out=None, **options):
     given, outs = flatten(inputs)[0], flatten(out)[0]
     arrays = {} if current_trace.get() is not None else _host_arrays(given + outs)
     if not arrays:
-        return _PLAIN_CALL(self, *inputs, out=out, **options)
+        return self._dispatch(*inputs, out=out, **options)
     spans = _spans(arrays.values())
 
     def on_gpu(leaf):
@@ -90,7 +88,7 @@ def mirrored_call(self, *inputs, out=None, **options):
 
     try:
         moved_inputs, moved_out = map_nested(on_gpu, (inputs, out))
-        results = _PLAIN_CALL(self, *moved_inputs, out=moved_out, **options)
+        results = self._dispatch(*moved_inputs, out=moved_out, **options)
     finally:
         written = [arrays[id(each)] for each in outs if id(each) in arrays]
         for span in spans:

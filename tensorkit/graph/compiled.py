@@ -59,13 +59,6 @@ class Compiled(Function):
         self._recordings: list[_Recording] = []
         self._watch, self._traced_since = Watch(Reach(())), 0
 
-    def __call__(self, *arguments: Any, out: Any = None, **keywords: Any) -> Any:
-        if keywords:
-            return self._call(arguments, out, keywords)
-        if self._watch.has_changed():
-            self._forget()
-        return Function.__call__(self, *arguments, out=out)
-
     def _parts(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return (self._function,), {}
 
@@ -80,21 +73,27 @@ class Compiled(Function):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def _forget(self) -> None:
-        self._recordings, self._entries = [], {}
-        vars(self).pop("_backward", None)
+    def _refresh(self) -> bool:
+        if has_changed := self._watch.has_changed():
+            self._forget()
+        return has_changed
 
-    def _call(self, given: tuple[Any, ...], out: Any, given_options: dict[str, Any]) -> Any:
+    def _forget(self) -> None:
+        self._recordings = []
+        super()._forget()
+
+    def _call(
+        self, given: tuple[Any, ...], out: Any, given_options: dict[str, Any], key: Hashable = None
+    ) -> Any:
         if current_trace.get() is not None and out is None:
             return self._function(*given, **given_options)
-        return super()._call(given, out, given_options)
+        return super()._call(given, out, given_options, key)
 
     def _bind(
         self, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Tensors and numbers, wherever they are nested, are inputs. All else is one option."""
-        if self._watch.has_changed():
-            self._forget()
+        self._refresh()
         if not options and all(map(_is_input, arguments)):
             return arguments, options
         leaves, structure = flatten((arguments, options))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorkit.core.arrays import Array, detached, needs_gradient
 from tensorkit.core.dtypes import FLOATS
@@ -14,13 +15,20 @@ from tensorkit.core.errors import DTypeError
 from tensorkit.core.nesting import Structure, flatten, static_key, unflatten
 from tensorkit.core.pickling import Defined
 from tensorkit.core.views import unwrap
+from tensorkit.graph.entry import Entry, touch
 from tensorkit.graph.gradient import gradients
-from tensorkit.graph.kinds import NUMBER, NUMPY, VIEW, as_arguments, as_output, kind_of, result_kind
+from tensorkit.graph.kinds import (
+    NUMBER,
+    as_arguments,
+    as_output,
+    result_kind,
+)
 from tensorkit.graph.layout import regularize
 from tensorkit.graph.parameters import Parameters
 from tensorkit.graph.plan import Plan
 from tensorkit.graph.trace import Trace, Value, current_trace
-from tensorkit.kernels.cpu.launcher import MAX_ARGUMENTS
+from tensorkit.kernels.cpu.dispatch import Warm
+from tensorkit.kernels.cpu.keys import MAX_ARGUMENTS
 from tensorkit.kernels.cpu.runtime import runtime
 
 __all__ = ["Function", "function", "remember"]
@@ -38,58 +46,8 @@ def remember(plans: dict[Any, Any], key: Hashable, value: Any, most: int = MAX_P
     plans[key] = value
 
 
-class _Entry:
-    """A plan, with what its function captured and the form of its results.
-
-    `make` gives new results as the caller gets them. It is `None` if those need converting.
-    """
-
-    __slots__ = (
-        "captured",
-        "captured_key",
-        "gradient",
-        "make",
-        "numbers",
-        "plan",
-        "run",
-        "structure",
-    )
-
-    def __init__(
-        self,
-        plan: Plan,
-        results: Sequence[Value],
-        structure: Structure,
-        captured: tuple[Any, ...],
-        key: Hashable,
-    ) -> None:
-        self.plan, self.run, self.captured, self.captured_key = plan, plan.run, captured, key
-        self.structure = structure
-        self.numbers = [each.number is not None for each in results]
-        self.make: Callable[[], Any] | None = None
-        self.gradient: Any = None
-
-    def track(self, operands: Sequence[Any], arguments: tuple[Any, ...]) -> Any:
-        """The results as PyTorch's tensors, in its autograd."""
-        if self.gradient is None:
-            from tensorkit.graph.autograd import Gradient
-
-            self.gradient = Gradient(self.plan)
-        return unflatten(self.structure, self.gradient.track(operands, arguments))
-
-    def make_direct(self, arguments: Sequence[Any]) -> None:
-        kind, count = result_kind(arguments, arguments, self.plan.device), len(self.numbers)
-        if kind in (NUMPY, VIEW) and self.structure in (None, (tuple, (), (None,) * count)):
-            makers = self.plan.allocators(kind)
-            if kind is VIEW:
-                makers = [functools.partial(_wrapped, kind.wrap, each) for each in makers]
-            self.make = (
-                makers[0] if self.structure is None else lambda: tuple([m() for m in makers])
-            )
-
-
-def _wrapped(wrap: Callable[[Array], Any], allocate: Callable[[], Array]) -> Any:
-    return wrap(allocate())
+def _starts_with(whole: Sequence[Any], start: Sequence[Any]) -> bool:
+    return len(whole) >= len(start) and all(map(operator.is_, whole, start))
 
 
 def _check_keys(operation: str, out: Structure, results: Structure) -> None:
@@ -104,10 +62,6 @@ def _check_keys(operation: str, out: Structure, results: Structure) -> None:
         _check_keys(operation, *pair)
 
 
-def _describe_nothing(inputs: Any, out: Any, ints_by_value: Any) -> None:
-    """Stands in for the launcher until the first call has loaded it."""
-
-
 class Function(Defined):
     """Something that is called on tensors and runs as a compiled program.
 
@@ -119,36 +73,24 @@ class Function(Defined):
     _ints_by_value: bool | None = None
     # Any further arguments are options. It is known once a call has been bound.
     _most_inputs = sys.maxsize
+    # If what it computes can change: forgets the plans if that has, and says whether it did.
+    _refresh: Callable[[], bool] | None = None
 
     def __init__(self, name: str, build: Callable[..., Any]) -> None:
         functools.update_wrapper(self, build, updated=())
         self.name = self.__name__ = name
         self._build = build
-        self._describe: Callable[..., Hashable] = _describe_nothing
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: dict[Hashable, Entry] = {}
+        self._warm: dict[Hashable, Warm] = {}
+        self._dispatch: Callable[..., Any] = self._first_call
 
-    def __call__(self, *inputs: Any, out: Any = None, **options: Any) -> Any:
-        if len(inputs) > self._most_inputs:
-            inputs, options = self._parameters.bind(inputs, options)
-        key = self._describe(inputs, out, self._ints_by_value)
-        try:
-            entry = self._entries.get((key, static_key(options)) if options else key)
-        except TypeError:
-            entry = None
-        if entry is None or _active_trace() is not None:
-            return self._call(inputs, out, options)
-        arguments = inputs
-        if entry.captured:
-            arguments += entry.captured
-            if self._describe(arguments, out, self._ints_by_value) != entry.captured_key:
-                return self._call(inputs, out, options)
-        if out is None:
-            if entry.make is None:
-                return self._call(inputs, out, options)
-            out = entry.make()
-        if status := entry.run(arguments, out):
-            raise entry.plan.refusal(status, arguments)
-        return out
+    if TYPE_CHECKING:
+
+        def __call__(self, *inputs: Any, out: Any = None, **options: Any) -> Any: ...
+
+    else:
+        # A method would put a Python frame before the native dispatch, and double its time.
+        __call__ = property(operator.attrgetter("_dispatch"))
 
     def backward(self, grad: Any, *inputs: Any, out: Any = None, **options: Any) -> Any:
         """The gradient of each float tensor among `inputs`, given that of the result.
@@ -212,8 +154,23 @@ class Function(Defined):
         assert trace is not None
         return self._build(*(trace.lift(each, self.name) for each in inputs), **options)
 
-    def _call(self, given: tuple[Any, ...], out: Any, given_options: dict[str, Any]) -> Any:
-        """Any call, however its arguments come."""
+    def _forget(self) -> None:
+        self._entries = {}
+        self._warm.clear()
+        vars(self).pop("_backward", None)
+
+    def _first_call(self, /, *given: Any, out: Any = None, **options: Any) -> Any:
+        """Stands in for the native dispatch, which a function that is only traced never needs."""
+        return self._call(given, out, options)
+
+    def _cold_call(self, key: Hashable, given: tuple[Any, ...], keywords: Any) -> Any:
+        options = dict(keywords or ())
+        return self._call(given, options.pop("out", None), options, key)
+
+    def _call(
+        self, given: tuple[Any, ...], out: Any, given_options: dict[str, Any], key: Hashable = None
+    ) -> Any:
+        """Any call, however its arguments come. `key` is what the native dispatch made of it."""
         inputs, options = self._bind(given, given_options)
         if (trace := _active_trace()) is not None:
             if out is not None:
@@ -223,7 +180,11 @@ class Function(Defined):
                 )
             return trace.step(self._traced, inputs, options)
         outputs = self._outputs(out)
-        entry, arguments = self._prepare(self._arguments(inputs, outputs), outputs, options)
+        read = self._arguments(inputs, outputs)
+        entry, arguments = self._prepare(read, outputs, options)
+        if self._dispatch == self._first_call:
+            settings = self._most_inputs, bool(self._ints_by_value), current_trace
+            self._dispatch = runtime().dispatcher(self._warm, self._cold_call, *settings)
         if needs_gradient(operands := inputs + entry.captured):
             if out is not None:
                 raise ValueError(
@@ -236,12 +197,17 @@ class Function(Defined):
         elif out is None:
             kind = result_kind(operands, arguments, entry.plan.device)
             outputs = tuple([allocate() for allocate in entry.plan.allocators(kind)])
-        if status := entry.run(arguments, outputs):
-            raise entry.plan.refusal(status, arguments)
+        if status := entry.plan.run(arguments, outputs):
+            entry.refuse(status, arguments)
+        # The dispatch passes its first arguments on as they are, so none may have been copied.
+        if key and self._are_inputs(given, inputs) and _starts_with(arguments, read):
+            if warm := entry.warm(out, kind if out is None else None, self._ints_by_value):
+                kept = flatten((given[len(inputs) :], given_options))
+                remember(self._warm, key, warm._replace(has_changed=self._refresh, kept=kept))
+        elif not key and (torch := sys.modules.get("torch")):
+            runtime().admit_torch(torch)
         if out is not None:
-            for each in flatten(out)[0] if type(outputs) is tuple else (out,):
-                if touch := kind_of((each,)).touch:
-                    touch(each)
+            touch(out)
             return out
         try:
             results = list(map(kind.wrap, outputs))
@@ -250,6 +216,9 @@ class Function(Defined):
         if kind is NUMBER:
             results = [r.item() if n else r for r, n in zip(results, entry.numbers, strict=True)]
         return results[0] if entry.structure is None else unflatten(entry.structure, results)
+
+    def _are_inputs(self, given: tuple[Any, ...], inputs: tuple[Any, ...]) -> bool:
+        return len(inputs) == min(len(given), self._most_inputs) and _starts_with(given, inputs)
 
     def _arguments(self, inputs: Sequence[Any], outputs: Any, others: Any = ()) -> tuple[Any, ...]:
         name = self.name
@@ -266,7 +235,7 @@ class Function(Defined):
 
     def _prepare(
         self, arguments: tuple[Any, ...], outputs: Any, options: dict[str, Any]
-    ) -> tuple[_Entry, tuple[Any, ...]]:
+    ) -> tuple[Entry, tuple[Any, ...]]:
         """The entry for a call, and all that it reads: these arguments, then what it captured."""
         try:
             entry = self._entries.get(self._key(arguments, outputs, options))
@@ -289,8 +258,7 @@ class Function(Defined):
         return self._plan(arguments, outputs, arrays, options)
 
     def _key(self, arguments: tuple[Any, ...], outputs: Any, options: dict[str, Any]) -> Hashable:
-        self._describe = runtime().describe
-        key = self._describe(arguments, outputs, self._ints_by_value)
+        key = runtime().describe(arguments, outputs, self._ints_by_value)
         return (key, static_key(options)) if options else key
 
     def _plan(
@@ -299,7 +267,7 @@ class Function(Defined):
         outputs: Any,
         arrays: list[Array] | None,
         options: dict[str, Any],
-    ) -> tuple[_Entry, tuple[Any, ...]]:
+    ) -> tuple[Entry, tuple[Any, ...]]:
         trace = Trace()
         with trace.active():
             leaves, structure = flatten(self._build(*map(trace.argument, given), **options))
@@ -314,8 +282,7 @@ class Function(Defined):
             )
         nodes = [each.node for each in results]
         plan = Plan(self.name, trace, nodes, list(map(unwrap, arguments)), arrays)
-        entry = _Entry(plan, results, structure, captured, whole_key)
-        entry.make_direct(arguments)
+        entry = Entry(plan, results, structure, captured, whole_key)
         remember(self._entries, self._key(given, outputs, options), entry)
         return entry, arguments
 

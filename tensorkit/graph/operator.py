@@ -6,7 +6,7 @@ import contextvars
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, overload
 
 from tensorkit.core.spec import TensorSpec
@@ -42,12 +42,14 @@ class ScalarOp(Function):
         # Of plain numbers comes a plain number, inside a trace as outside.
         return contextvars.Context().run(self, *inputs)
 
-    def _call(self, given: tuple[Any, ...], out: Any, given_options: dict[str, Any]) -> Any:
+    def _call(
+        self, given: tuple[Any, ...], out: Any, given_options: dict[str, Any], key: Hashable = None
+    ) -> Any:
         if given_options:
             raise TypeError(f"{self.name}: takes no option {next(iter(given_options))!r}")
         if Expr in map(type, given):
             return self.formula(*given)
-        return super()._call(given, out, given_options)
+        return super()._call(given, out, given_options, key)
 
 
 @overload

@@ -17,7 +17,7 @@ from tensorkit.graph.joining import joined
 from tensorkit.graph.operator import Operator
 from tensorkit.graph.primitives import convert, refuse_where
 from tensorkit.graph.trace import Value, windowed
-from tensorkit.kernels.cpu.launcher import MAX_ARGUMENTS
+from tensorkit.kernels.cpu.keys import MAX_ARGUMENTS
 from tensorkit.kernels.kernel import Launch, kernel
 from tensorkit.kernels.language import Builder, Tensor, as_index, pieces
 from tensorkit.kernels.operand import Operand, merge_axes

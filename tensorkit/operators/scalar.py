@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 from tensorkit.core.dtypes import DTypeLike, computing_dtype, dtype_name
@@ -48,9 +49,11 @@ SCALAR_OPS["pow"] = ScalarOp(SCALAR_OPS["pow"].formula, _pow)
 
 
 class _Cast(Function):
-    def _call(self, given: tuple[Any, ...], out: Any, given_options: dict[str, Any]) -> Any:
+    def _call(
+        self, given: tuple[Any, ...], out: Any, given_options: dict[str, Any], key: Hashable = None
+    ) -> Any:
         if not (given and type(given[0]) is Expr):
-            return super()._call(given, out, given_options)
+            return super()._call(given, out, given_options, key)
         (x,), options = self._bind(given, given_options)
         dtype = dtype_name(options.get("dtype"), "cast")
         return convert(convert(x, dtype), computing_dtype(dtype))

@@ -13,7 +13,9 @@ def _needs_cuda(cuda):
 def all_in_cublas(monkeypatch):
     """Even the smallest product counts as large."""
     monkeypatch.setattr(product, "LARGEST_FUSED_ON_GPU", 0)
-    monkeypatch.setattr(tk.matmul, "_entries", {})
+    tk.matmul._forget()
+    yield
+    tk.matmul._forget()
 
 
 @pytest.fixture

@@ -4,63 +4,117 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import struct
+import importlib
+import math
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from tensorkit.core.alignment import ALIGN_BYTES
 from tensorkit.core.backend import get_device
 from tensorkit.core.cuda.memory import DeviceArray
 from tensorkit.core.views import TensorView, wrap
 from tensorkit.kernels.cache import COMPILING
-from tensorkit.kernels.cpu import launcher, pool, tables
+from tensorkit.kernels.cpu import dispatch, keys, launcher, pool, tables
 from tensorkit.kernels.cpu.host import HostBuilder
 from tensorkit.kernels.cpu.jit import link
+from tensorkit.kernels.cpu.objects import HEAD, Known
 from tensorkit.kernels.cpu.render import render_module
 from tensorkit.kernels.cpu.targets import running_target
 from tensorkit.kernels.target import Target
 
 __all__ = ["Runtime", "render_runtime", "runtime"]
 
-_METH_FASTCALL = 0x80
+_FASTCALL, _WITH_KEYWORDS = 0x80, 0x3
+# The functions that Python calls, with CPython's flags for their conventions.
+_BUILT_IN = {
+    "describe": _FASTCALL,
+    "run": _FASTCALL,
+    "new_view": _FASTCALL,
+    "dispatch": _WITH_KEYWORDS,
+}
+# Positions in NumPy's table of C functions, and in DLPack's.
+_NEW_FROM_DESCR, _SET_BASE_OBJECT, _TENSOR_FROM_OBJECT = 94, 282, 5
+_DLPACK_MAJOR = 1
 
 
 def render_runtime(target: Target) -> str:
-    bodies = (*pool.FUNCTIONS, *tables.FUNCTIONS, *launcher.FUNCTIONS)
+    bodies = (body for each in (pool, tables, keys, launcher, dispatch) for body in each.FUNCTIONS)
     return "; runtime\n" + render_module([HostBuilder.function(b, target) for b in bodies], target)
 
 
 class Runtime:
-    """`describe` and `run`, as `launcher` explains them, and the address of a `loop`'s entry."""
+    """The functions of `keys`, `launcher` and `dispatch`, and the address of a `loop`'s entry."""
 
     def __init__(self) -> None:
         render = functools.partial(render_runtime, running_target())
-        self._library = link(render, "runtime", ("describe", "run", "run_loop", "clock"))
+        self._library = link(render, f"runtime {HEAD}", (*_BUILT_IN, "run_loop", "clock"))
         self.loop: int = self._library["run_loop"]
         state = get_device().address
         rate = ctypes.c_int64.from_address(state + 8 * pool.Pool.TICKS_PER_MILLISECOND)
         rate.value = _ticks_per_millisecond(
             ctypes.PYFUNCTYPE(ctypes.c_int64)(self._library["clock"])
         )
-        known = map(id, (np.ndarray, DeviceArray, TensorView, float, int, bool, tuple, None))
-        self._known = struct.pack(f"{len(launcher.Known)}Q", *known, _array_slot(), state)
-        self._definitions: list[Any] = []
-        self.describe: Callable[..., bytes | None] = self._built_in("describe")
-        self.run: Callable[..., int] = self._built_in("run")
+        self._known, self._kept = bytearray(8 * len(Known)), list[Any]()
+        self._words = memoryview(self._known).cast("Q")
+        kinds = np.ndarray, DeviceArray, TensorView, float, int, bool, tuple, list, dict
+        for word, each in enumerate((*kinds, None, sys.intern("out"))):
+            self._words[word] = self._address(each)
+        numpy = _table(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
+        self._words[Known.NEW_ARRAY] = numpy[_NEW_FROM_DESCR]
+        self._words[Known.SET_BASE] = numpy[_SET_BASE_OBJECT]
+        self._words[Known.ARRAY_SLOT], self._words[Known.POOL] = _array_slot(), state
+        self._definitions = {name: self._definition(name) for name in _BUILT_IN}
+        self.describe: Callable[..., bytes | None] = self._bound("describe", self._known)
+        self.run: Callable[..., int] = self._bound("run", self._known)
+        self._new_view = self._bound("new_view", self._known)
         # Workers may still be in this code while the interpreter shuts down.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
-    def _built_in(self, name: str) -> Any:
-        text = ctypes.create_string_buffer(name.encode())
-        fields = ctypes.addressof(text), self._library[name], _METH_FASTCALL, None
-        definition = (ctypes.c_void_p * 4)(*fields)
-        self._definitions += [text, definition]
-        signature = ctypes.PYFUNCTYPE(
-            ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-        )
-        return signature(("PyCFunction_NewEx", ctypes.pythonapi))(definition, self._known, None)
+    def dispatcher(self, *fields: Any) -> Callable[..., Any]:
+        """`dispatch`, for the `Dispatch` that has these fields after its first."""
+        return self._bound("dispatch", dispatch.Dispatch(self._known, *fields))
+
+    def view_maker(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], TensorView]:
+        """Makes aligned C-ordered views whose contents are arbitrary."""
+        nbytes = math.prod(shape) * dtype.itemsize + ALIGN_BYTES
+        allocate = functools.partial(np.empty, nbytes, np.dtype(np.uint8))
+        return functools.partial(self._new_view, allocate, dtype, np.int64(shape).tobytes())
+
+    def admit_torch(self, torch: Any) -> None:
+        """Lets warm calls read its tensors, if it has a table of DLPack that is known here."""
+        capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        if self._words[Known.TORCH] or capsule is None:
+            return
+        table = _table(capsule, b"dlpack_exchange_api")
+        if table[0] & 0xFFFFFFFF == _DLPACK_MAJOR and table[_TENSOR_FROM_OBJECT]:
+            names = torch.autograd.forward_ad, "_current_level", "requires_grad", "is_neg"
+            self._words[Known.IS_SPECIAL] = self._address(names)
+            self._words[Known.READ_TENSOR] = table[_TENSOR_FROM_OBJECT]
+            self._words[Known.TORCH] = self._address(torch.Tensor)
+
+    def _address(self, value: object) -> int:
+        self._kept.append(value)
+        return id(value)
+
+    def _definition(self, name: str) -> Any:
+        self._kept.append(text := ctypes.create_string_buffer(name.encode()))
+        return (ctypes.c_void_p * 4)(ctypes.addressof(text), self._library[name], _BUILT_IN[name])
+
+    def _bound(self, name: str, owner: object) -> Callable[..., Any]:
+        function: Callable[..., Any] = _new_function(self._definitions[name], owner, None)
+        return function
+
+
+_new_function = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+_table = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_uint64), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 def _array_slot() -> int:
