@@ -47,6 +47,11 @@ def pytest_addoption(parser):
         default="off" if standin.missing() else "stand-in",
         help="what the device 'cuda' is; by default the stand-in, where that can run",
     )
+    parser.addoption(
+        "--programs",
+        metavar="FIRST[:STOP]",
+        help="the seeds of the random programs in tests/fuzz; by default a few dozen",
+    )
 
 
 def pytest_configure(config):
