@@ -21,6 +21,9 @@ __all__ = ["MachineCode", "compile_object", "link", "machine_code"]
 # JITLink keeps code and its constants together, so that short addresses reach. LLVM's older linker,
 # which Windows needs, may put them gigabytes apart.
 _LINKS_CLOSELY = os.name != "nt"
+# An engine keeps 9 KB of each library that it has linked, even once that is unloaded. So engines,
+# which take 125 KB, are replaced, and each goes with the last of its libraries.
+_LIBRARIES_PER_ENGINE = 32
 _library_numbers = itertools.count()
 
 
@@ -59,8 +62,8 @@ def _machine(target: Target) -> Any:
     )
 
 
-@functools.cache
-def _engine() -> Any:
+@functools.lru_cache(maxsize=1)
+def _engine(generation: int) -> Any:
     return _llvm().create_lljit_compiler(use_jit_link=_LINKS_CLOSELY, suppress_errors=True)
 
 
@@ -108,4 +111,5 @@ def link(render: Callable[[], str], fingerprint: str | None, exports: Sequence[s
         library.import_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
     for name in exports:
         library.export_symbol(name)
-    return library.link(_engine(), f"library{next(_library_numbers)}")
+    number = next(_library_numbers)
+    return library.link(_engine(number // _LIBRARIES_PER_ENGINE), f"library{number}")
