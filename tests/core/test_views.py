@@ -117,7 +117,8 @@ def test_changing_the_shape_of_an_exported_array_does_not_change_the_view():
     array = counting(2, 3)
     x = tk.view(array)
     for each in (array, x.numpy(), np.asarray(x)):
-        each.shape = (6,)
+        each.resize(6, refcheck=False)
+        assert each.shape == (6,)
     assert x.shape == (2, 3)
 
 
