@@ -124,13 +124,17 @@ def string_to_shape(text: str, separator: str = " ") -> Shape:
     if not isinstance(text, str):
         raise DTypeError(f"string_to_shape: expected a str, not {type(text).__name__}")
     tokens = filter(None, map(str.strip, text.split(separator)))
-    return Shape(_parse_extent(token, text, separator) for token in tokens)
+    try:
+        return Shape(_parse_extent(token, separator) for token in tokens)
+    except ValueError as error:
+        reason = str(error).removeprefix("Shape: ")
+        raise type(error)(f"string_to_shape: in {reprlib.repr(text)}, {reason}") from None
 
 
-def _parse_extent(token: str, text: str, separator: str) -> int:
+def _parse_extent(token: str, separator: str) -> int:
     if not (token.isascii() and token.isdigit() and len(token) <= 64):
         raise ValueError(
-            f"string_to_shape: {reprlib.repr(token)} in {reprlib.repr(text)} is not an extent; "
+            f"{reprlib.repr(token)} is not an extent; "
             f"expected whole numbers below 2**63, separated by {separator!r}"
         )
     return int(token)

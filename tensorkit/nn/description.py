@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,13 +16,41 @@ from tensorkit.graph.kinds import as_argument, is_tensor
 from tensorkit.nn.component import Component
 from tensorkit.nn.parameter import read
 
-__all__ = ["Decoder", "Encoder", "UnknownNameError"]
+__all__ = ["Decoder", "Encoder", "UnknownNameError", "member", "parse"]
 
 MAX_COMPONENTS = 20_000
+# Each level takes several of Python's frames whenever the model is traced.
+MAX_DEPTH = 64
+_TOO_DEEP = f"it nests its parts more than {MAX_DEPTH} deep, which is the limit"
 
 
 class UnknownNameError(ValueError):
     """A description names a class or a function that was not given."""
+
+
+def parse(text: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"its description is not JSON: {error}") from None
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        name = Counter(name for name, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"it gives {name!r} twice")
+    return members
+
+
+def member(described: Any, name: str, kind: Any = object) -> Any:
+    """`described[name]`, or an error unless that is there and is of this kind."""
+    if not isinstance(described, dict) or name not in described:
+        raise ValueError(f"it lacks {name!r} in {described!r:.80}")
+    if not isinstance(described[name], kind):
+        raise ValueError(f"its {name!r} cannot be {described[name]!r:.80}")
+    return described[name]
 
 
 class Encoder:
@@ -116,47 +146,55 @@ class Decoder:
         self._built_in, self._custom, self._tensors = built_in, custom, tensors
         self._made: list[Component] = []
         self._attributes: dict[Component, dict[str, Any]] = {}
-        # How many components the description stands for so far, and how many each one does.
-        self._count = 0
-        self._sizes: dict[Component, int] = {}
+        # How many components the description stands for so far, and how deep the last one goes.
+        self._count = self._deepest = 0
+        # The same for each component by itself, since each use of it counts.
+        self._sizes: dict[Component, tuple[int, int]] = {}
 
     def restore_attributes(self, component: Component) -> None:
         """As they were described, whatever the constructor or `setup` has made of them."""
         vars(component).update(map_nested(lambda x: x, self._attributes.get(component, {})))
 
-    def _add(self, count: int) -> None:
-        self._count += count
+    def _add(self, count: int, depth: int) -> None:
+        self._count, self._deepest = self._count + count, max(self._deepest, depth)
         if self._count > MAX_COMPONENTS:
             raise ValueError(f"it uses layers more than {MAX_COMPONENTS} times, which is the limit")
+        if depth > MAX_DEPTH:
+            raise ValueError(_TOO_DEEP)
 
-    def _component(self, kind: type[Component], described: dict[str, Any]) -> Component:
-        before = self._count
-        self._add(1)
-        positional = list(map(self, described["arguments"]))
-        made = kind(*positional, **{name: self(x) for name, x in described["keywords"].items()})
-        self._made.append(made)
-        self._sizes[made] = self._count - before
-        attributes = described.get("attributes", {})
+    def _component(self, kind: type[Component], described: dict[str, Any], depth: int) -> Component:
+        count, deepest, self._deepest = self._count, self._deepest, 0
+        self._add(1, depth)
+        positional = [self(each, depth + 1) for each in described["arguments"]]
+        keywords = {name: self(each, depth + 1) for name, each in described["keywords"].items()}
+        self._made.append(made := kind(*positional, **keywords))
+        self._sizes[made] = self._count - count, self._deepest - depth
+        attributes = member(described, "attributes", dict) if "attributes" in described else {}
         if attributes and (made._is_built_in() or made._records.keys() & attributes):
             raise ValueError(f"it may not set {list(attributes)} in {kind.__name__}")
-        self._attributes[made] = {name: self(each) for name, each in attributes.items()}
+        self._attributes[made] = {name: self(x, depth + 1) for name, x in attributes.items()}
         self.restore_attributes(made)
+        self._add(0, deepest)
         return made
 
-    def __call__(self, described: Any) -> Any:
+    def __call__(self, described: Any, depth: int = 0) -> Any:
+        self._add(0, depth)
         match described:
             case None | bool() | int() | float() | str():
                 return described
             case {"list": list(members)}:
-                return list(map(self, members))
+                return [self(each, depth + 1) for each in members]
             case {"tuple": list(members)}:
-                return tuple(map(self, members))
-            case {"dict": list(pairs)}:
-                return {self(key): self(each) for key, each in pairs}
-            case {"tensor": str(name)}:
+                return tuple(self(each, depth + 1) for each in members)
+            case {"dict": list(pairs)} if all(type(x) is list and len(x) == 2 for x in pairs):
+                return {self(key, depth + 1): self(each, depth + 1) for key, each in pairs}
+            case {"tensor": str(name)} if name in self._tensors:
                 return self._tensors[name]
-            case {"same": int(number)}:
-                self._add(self._sizes[self._made[number]])
+            case {"tensor": str(name)}:
+                raise ValueError(f"it lacks the tensor {name!r}")
+            case {"same": int(number)} if 0 <= number < len(self._made):
+                count, height = self._sizes[self._made[number]]
+                self._add(count, depth + height)
                 return self._made[number]
             case {"built_in": str(name)} if name in self._built_in:
                 return self._built_in[name]
@@ -167,7 +205,7 @@ class Decoder:
             case {"custom": str(name)}:
                 raise UnknownNameError(name)
             case {"class": name, "arguments": list(), "keywords": dict()}:
-                kind = self(name)
+                kind = self(name, depth + 1)
                 if isinstance(kind, type) and issubclass(kind, Component):
-                    return self._component(kind, described)
+                    return self._component(kind, described, depth)
         raise ValueError(f"it has a part that is not understood, {described!r:.80}")

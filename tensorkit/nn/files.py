@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from typing import Any
 
 import numpy as np
 
@@ -25,12 +24,11 @@ def _checksum(description: str, tensors: dict[str, Array]) -> str:
     return digest.hexdigest()
 
 
-def write_file(path: str | os.PathLike[str], content: Any, tensors: dict[str, Array]) -> None:
+def write_file(path: str | os.PathLike[str], description: str, tensors: dict[str, Array]) -> None:
     import safetensors.numpy
 
     # safetensors would write a transposed array in the order of its memory.
     tensors = {name: np.asarray(x, order="C") for name, x in tensors.items()}
-    description = json.dumps(content)
     metadata = {
         "format": "tensorkit",
         "version": str(FORMAT_VERSION),
@@ -40,7 +38,7 @@ def write_file(path: str | os.PathLike[str], content: Any, tensors: dict[str, Ar
     write_whole("save", path, safetensors.numpy.save(tensors, metadata))
 
 
-def read_file(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Array]]:
+def read_file(path: str | os.PathLike[str]) -> tuple[str, dict[str, Array]]:
     import safetensors
 
     name = os.fspath(path)
@@ -56,14 +54,14 @@ def read_file(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Array]]:
             tensors = {key: file.get_tensor(key) for key in file.keys() if is_current}  # noqa: SIM118
     except (safetensors.SafetensorError, OSError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(
-            f"load: {name!r} is damaged, or is not a safetensors file: {error}"
+            f"load: {name!r} is damaged, or is not a safetensors file: {error!s:.300}"
         ) from None
     if metadata.get("format") != "tensorkit":
         raise ValueError(f"load: {name!r} is a safetensors file, but tensorkit did not write it")
     if not is_current:
         raise ValueError(
-            f"load: {name!r} has format version {metadata.get('version')!r}, but this tensorkit "
-            f"reads version {FORMAT_VERSION}; it is damaged, or needs a newer tensorkit"
+            f"load: {name!r} has format version {metadata.get('version')!r:.20}, but this "
+            f"tensorkit reads version {FORMAT_VERSION}; it is damaged, or needs a newer tensorkit"
         )
     description = metadata.get("description", "")
     if metadata.get("sha256") != _checksum(description, tensors):

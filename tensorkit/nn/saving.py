@@ -11,17 +11,17 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tensorkit.core.arrays import Array
-from tensorkit.core.shape import integer
 from tensorkit.core.spec import TensorSpec
 from tensorkit.graph.trace import Trace
 from tensorkit.nn.component import Component
-from tensorkit.nn.description import Decoder, Encoder, UnknownNameError
+from tensorkit.nn.description import Decoder, Encoder, UnknownNameError, member, parse
 from tensorkit.nn.files import read_file, write_file
 from tensorkit.nn.layer import Layer
 from tensorkit.nn.layers import ACTIVATIONS
 from tensorkit.nn.objective import Objective
 from tensorkit.nn.parameter import Store, read, write
 from tensorkit.nn.passes import Pass
+from tensorkit.nn.rehearsal import rehearse
 from tensorkit.nn.trainer import Trainer
 
 __all__ = ["load", "load_trainer", "save"]
@@ -59,8 +59,8 @@ def save(path: str | os.PathLike[str], model: Layer, trainer: Trainer | None = N
             tensors.update({f"optimizer/{name}": read(view) for name, view in memory.views.items()})
     problem = f"save: {os.fspath(path)!r} was not written, since it would not load"
     restore = _model if trainer is None else _trainer
-    _restored(problem, restore, json.dumps(content), tensors, encode.custom)
-    write_file(path, content, tensors)
+    _restored(problem, restore, description := json.dumps(content), tensors, encode.custom)
+    write_file(path, description, tensors)
 
 
 def _memory_specs(trainer: Trainer) -> Any:
@@ -98,10 +98,10 @@ def _restored[Loaded](
 ) -> Loaded:
     try:
         decode = Decoder(_built_in(), custom, tensors)
-        return contextvars.Context().run(restore, json.loads(description), tensors, decode)
+        return contextvars.Context().run(restore, parse(description), tensors, decode)
     except UnknownNameError as name:
         raise ValueError(
-            f"{problem}: it uses {str(name)!r}, which is not a part of tensorkit; "
+            f"{problem}: it uses {str(name)!r:.80}, which is not a part of tensorkit; "
             "list it in custom=[...]"
         ) from None
     except (
@@ -112,8 +112,8 @@ def _restored[Loaded](
         ArithmeticError,
         RuntimeError,
     ) as error:
-        reason = error if isinstance(error, ValueError) else repr(error)
-        raise ValueError(f"{problem}: {reason}") from error
+        reason = repr(error) if type(error) is KeyError else error
+        raise ValueError(f"{problem}: {reason!s:.500}") from error
 
 
 def _require_same(what: str, needed: Mapping[str, TensorSpec], found: Mapping[str, Array]) -> None:
@@ -123,11 +123,18 @@ def _require_same(what: str, needed: Mapping[str, TensorSpec], found: Mapping[st
             raise ValueError(f"for {name!r} the {what} needs {needed.get(name)}, but it has {held}")
 
 
+def _input(name: str, described: Any) -> TensorSpec:
+    match described:
+        case [list(shape), str(dtype)]:
+            return TensorSpec(shape, dtype)
+    raise ValueError(f"the input of layer {name!r} is {described!r:.80}, not a shape and a dtype")
+
+
 def _model(content: Any, tensors: Mapping[str, Array], decode: Decoder) -> Layer:
-    model = decode(content["model"])
-    if not isinstance(model, Layer) or content["dtype"] not in ("float32", "float64"):
+    model = decode(member(content, "model"))
+    if not isinstance(model, Layer) or member(content, "dtype") not in ("float32", "float64"):
         raise ValueError("it does not describe a model")
-    inputs = {name: TensorSpec(*spec) for name, spec in content["inputs"].items()}
+    inputs = {name: _input(name, x) for name, x in member(content, "inputs", dict).items()}
     with Trace().active(), Pass(content["dtype"], {}, is_building=True).active() as run:
         # Setting a layer up may make further ones.
         while waiting := [
@@ -138,8 +145,13 @@ def _model(content: Any, tensors: Mapping[str, Array], decode: Decoder) -> Layer
             for layer, spec in waiting:
                 layer._set_up(run, spec)
                 decode.restore_attributes(layer)
-    model._require_built("load")
-    model._columns = content["columns"] and list(map(str, content["columns"]))
+    if model._input is None:
+        raise ValueError("it lacks the shape of the model's input")
+    if not all(layer._input for layer in model.named_layers().values()):
+        # The first call would give such a layer random weights, if it reached it.
+        rehearse(model, model._input)
+    columns = member(content, "columns", list | None)
+    model._columns = columns and list(map(str, columns))
     parameters = model._tensors()
     own = {
         name: x for name, x in tensors.items() if not name.startswith(("optimizer/", "argument/"))
@@ -151,12 +163,16 @@ def _model(content: Any, tensors: Mapping[str, Array], decode: Decoder) -> Layer
 
 
 def _trainer(content: Any, tensors: Mapping[str, Array], decode: Decoder) -> Trainer:
-    if "trainer" not in content:
+    model = _model(content, tensors, decode)
+    if (saved := content.get("trainer")) is None:
         raise ValueError("it holds a model and no trainer; read it with nn.load")
-    model, saved = _model(content, tensors, decode), content["trainer"]
-    trainer = Trainer(model, decode(saved["loss"]), decode(saved["optimizer"]), seed=saved["seed"])
-    for name in ("steps", "epochs", "first_step", "first_epoch"):
-        setattr(trainer._clock, name, integer(saved[name], "load", name, minimum=0))
+    loss, optimizer = decode(member(saved, "loss")), decode(member(saved, "optimizer", dict))
+    trainer = Trainer(model, loss, optimizer, seed=member(saved, "seed", int))
+    for names in ("first_step", "steps"), ("first_epoch", "epochs"):
+        first, last = counts = [member(saved, name, int) for name in names]
+        if not 0 <= first <= last < 2**62:
+            raise ValueError(f"its {names} are {counts}, but must be in order, from 0 to 2**62")
+        vars(trainer._clock).update(zip(names, counts, strict=True))
     prefix = "optimizer/"
     if held := {n.removeprefix(prefix): x for n, x in tensors.items() if n.startswith(prefix)}:
         specs = _memory_specs(trainer)

@@ -133,7 +133,7 @@ def rewrite(path, parts=(), arrays=()):
     """With a checksum that matches. An array of `None` is left out."""
     description, held = read_file(path)
     held = {name: x for name, x in (held | dict(arrays)).items() if x is not None}
-    write_file(path, json.loads(description) | dict(parts), held)
+    write_file(path, json.dumps(json.loads(description) | dict(parts)), held)
 
 
 def call(name, *arguments, **keywords):
@@ -167,10 +167,11 @@ def test_a_description_neither_calls_a_listed_function_nor_imports_a_module(mode
         ({"model": call({"built_in": "Adam"})}, {}, "does not describe a model"),
         ({"model": call({"built_in": "Dense"}, 10**12)}, {}, "the model needs"),
         ({"model": call({"built_in": "Dense"}, 2, colour=1)}, {}, "colour"),
-        ({"model": {"same": 3}}, {}, "cannot use"),
+        ({"model": {"same": 3}}, {}, "not understood"),
         ({"dtype": "int32"}, {}, "does not describe a model"),
-        ({"inputs": {}}, {}, "cannot use"),
-        ({"inputs": [1]}, {}, "cannot use"),
+        ({"inputs": {}}, {}, "lacks the shape of the model's input"),
+        ({"inputs": [1]}, {}, "its 'inputs' cannot be"),
+        ({"inputs": {"": 1}}, {}, "not a shape and a dtype"),
         ({}, {"1.bias": None}, "'1.bias'"),
         ({}, {"1.bias": np.zeros(1, np.float32)}, "'1.bias'"),
         ({}, {"1.bias": np.zeros(2, np.float64)}, "'1.bias'"),
@@ -186,11 +187,43 @@ def test_a_description_that_does_not_match_its_tensors_is_refused(
 
 
 def test_a_small_description_of_a_vast_model_is_refused(model, path):
-    description, tensors = read_file(path)
     kind = {"class": {"built_in": "Sequential"}, "keywords": {}}
     nested = kind | {"arguments": []}
     for number in range(60):
         nested = kind | {"arguments": [nested, {"same": number}]}
-    write_file(path, json.loads(description) | {"model": nested}, tensors)
+    rewrite(path, {"model": nested})
     with pytest.raises(ValueError, match="more than 20000 times"):
+        nn.load(path)
+
+
+def test_a_layer_that_the_file_has_no_weights_for_is_not_given_random_ones(model, path):
+    described = json.loads(read_file(path)[0])["model"]
+    described["arguments"].append(call({"built_in": "Dense"}, 10**9))
+    rewrite(path, {"model": described})
+    with pytest.raises(ValueError, match=r"for '2.bias' the model needs"):
+        nn.load(path)
+
+
+def test_a_name_that_is_given_twice_is_refused(model, path):
+    description, tensors = read_file(path)
+    write_file(path, '{"dtype": "float64", ' + description[1:], tensors)
+    with pytest.raises(ValueError, match="gives 'dtype' twice"):
+        nn.load(path)
+
+
+def test_a_model_may_nest_up_to_the_limit(path):
+    model = nn.Flatten()
+    for _ in range(63):
+        model = nn.Sequential(model)
+    model.build(X).save(path)
+    assert np.array_equal(nn.load(path).predict(X), X.astype("float32"))
+    with pytest.raises(ValueError, match="more than 64 deep"):
+        nn.Sequential(model).build(X).save(path)
+
+
+def test_depth_that_comes_from_using_a_layer_again_counts_too(model, path):
+    kind = {"built_in": "Sequential"}
+    layers = [call(kind), *(call(kind, {"same": number}) for number in range(190))]
+    rewrite(path, {"model": call(kind, *layers)})
+    with pytest.raises(ValueError, match="more than 64 deep"):
         nn.load(path)
