@@ -74,6 +74,24 @@ def load(w: Writer, statement: st.Load) -> str:
     return w.let(f"icmp ne {kind} {value}, zeroinitializer") if memory.dtype == "bool" else value
 
 
+def _store_first_lanes(w: Writer, dtype: str, value: str, pointer: str, count: Expr) -> None:
+    """Without AVX-512 a masked store is missing, or on some processors takes twenty cycles. So each
+    bit of `count` stores a piece, behind a branch that a loop predicts."""
+    width, element = w.width, llvm_type(dtype)
+    if w.target.has("avx512f"):
+        arguments = [(llvm_type(dtype, width), value), ("ptr", pointer), _mask(w)]
+        w.intrinsic("masked.store", "void", arguments)
+        return
+    while width > 1:
+        (low, high), width = w.halves(value, dtype, width), width // 2
+        kind, is_stored = llvm_type(dtype, width), w.value(count & width != 0)
+        with w.only_if(is_stored):
+            start = w.value(count & -2 * width)
+            place = w.let(f"getelementptr {element}, ptr {pointer}, i64 {start}")
+            w.do(f"store {kind} {low}, ptr {place}, align {ITEMSIZE[dtype]}")
+        value = w.let(f"select i1 {is_stored}, {kind} {high}, {kind} {low}")
+
+
 def store(w: Writer, statement: st.Store, *, is_aligned: bool) -> None:
     """`is_aligned` promises that a whole vector starts on a multiple of its size, up to 64."""
     memory, offset = statement.memory, statement.offset
@@ -99,7 +117,7 @@ def store(w: Writer, statement: st.Store, *, is_aligned: bool) -> None:
         # A masked store is slow on some processors, so a full mask takes the plain one.
         is_plain = w.value(w.count == w.width)
         with w.only_if(w.value(w.count < w.width)):
-            w.intrinsic("masked.store", "void", [(kind, value), ("ptr", pointer), _mask(w)])
+            _store_first_lanes(w, dtype, value, pointer, w.count)
     elif is_aligned and statement.stream is not None:
         is_plain = w.value(~statement.stream)
         with w.only_if(w.value(statement.stream)):
