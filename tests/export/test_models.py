@@ -126,6 +126,31 @@ def test_a_kernel_whose_lanes_work_together(lanes, tmp_path):
     assert_close(found, np.tile((lanes - 1.0) * np.arange(1, lanes + 1), (len(X), 1)), 2e-5)
 
 
+@tk.kernel
+def _with_rare_values(k, x, out):
+    for (row,) in k.tasks(x.shape[0], lanes=16):
+        total = k.variable(0, x.dtype, per_lane=True)
+        for i in k.lanes(x.shape[1]):
+            total.value += Ops.sigmoid(x[row, i])
+            out[row, i] = Ops.exp(x[row, i])
+            out[row, i] += Ops.sigmoid(-out[row, i])
+        k.barrier()
+        out[row, 0] = k.reduce_lanes(Ops.add, total.value)
+
+
+@pytest.mark.parametrize("width", [3, 16, 29, 45])
+def test_a_rare_value_in_any_lane(width, tmp_path):
+    op = tk.Operator("rare", shape=lambda x: x, kernel=_with_rare_values)
+    x = np.concatenate([normal(width, width) + extreme * np.eye(width) for extreme in (-500, 500)])
+    x = x.astype("float32").astype("float64")
+    with np.errstate(over="ignore"):
+        expected = np.exp(x) + 1 / (1 + np.exp(np.exp(x)))
+        expected[:, 0] = (1 / (1 + np.exp(-x))).sum(1)
+        expected = expected.astype("float32")
+    found = Exported(nn.Activation(op).build(x), tmp_path, (*STRICT, "-O2")).predict(x)
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int32", "uint8", "bool"])
 def test_other_dtypes_inside(dtype, tmp_path):
     table = tk.cast(np.array([0, 1, 2.7, 100, 0]), dtype)

@@ -1,14 +1,14 @@
 """Renders one launch as a function of C99, with its sizes and numbers written in.
 
-A task usually has one lane. Where it has more, each statement is a loop over them, and what
-differs between them is kept in arrays.
+Where a task has several lanes, each run of statements is a loop over them, which the C compiler
+may vectorise. What differs between them is kept in arrays from one loop to the next.
 """
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,6 +16,7 @@ from tensorkit.core.dtypes import ITEMSIZE
 from tensorkit.functional.expression import Expr, constant
 from tensorkit.kernels import statements as st
 from tensorkit.kernels.analysis import folded
+from tensorkit.kernels.c.runs import Run, in_runs
 from tensorkit.kernels.c.writer import TYPES, Writer, stored_type
 from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.language import as_index
@@ -43,6 +44,12 @@ TK_BITCAST(tk_float_as_int, float, int)
 TK_BITCAST(tk_int_as_float, int, float)
 TK_BITCAST(tk_double_as_longlong, double, long long)
 TK_BITCAST(tk_longlong_as_double, long long, double)
+
+#if defined __GNUC__ && __GNUC__ >= 8
+#define TK_UNROLL _Pragma("GCC unroll 8")
+#else
+#define TK_UNROLL
+#endif
 
 #ifdef FP_FAST_FMAF
 #define tk_mul_addf fmaf
@@ -114,6 +121,9 @@ class _Renderer(Writer):
         self.stack_bytes = 0
         # The lanes of a task, and how many of them are at work.
         self._width, self._count = 1, "1"
+        # In a loop over the lanes, the flags that note a rare value and a refusal.
+        self._rare: str | None = None
+        self._refused: str | None = None
 
     def bind(self, values: dict[Any, Any]) -> dict[st.Memory, Operand]:
         """Names the parameters, and gives those that are not written in."""
@@ -128,6 +138,9 @@ class _Renderer(Writer):
         """Works out what is known of integers, which removes the code that these sizes skip."""
         if expr.op == "constant" and not expr.is_float:
             return _Known.of(expr.data, expr.dtype)
+        if expr.op == "branch" and self._rare:
+            self.line(f"{self._rare} |= {self.value(expr.args[0])};")
+            return self.value(expr.args[2])
         if expr.op == "branch" or not expr.args:
             return super()._compute(expr)
         texts = [self.names[each] for each in expr.args]
@@ -143,7 +156,7 @@ class _Renderer(Writer):
         return super()._compute(expr)
 
     def phase(self, phase: st.Phase) -> None:
-        self._width, self._count = phase.width, str(phase.width)
+        self._width, self._count = phase.width, _Known.of(phase.width)
         self.names[st.LANE] = "lane" if phase.width > 1 else _Known.of(0)
         body = phase.body
         for index, extent in reversed(list(zip(phase.indices, phase.extents, strict=True))):
@@ -176,43 +189,71 @@ class _Renderer(Writer):
             has_rest = (loop.start < loop.stop) & (rest != 0)
             last = st.Loop(loop.base, loop.stop - rest, loop.stop, as_index(width), loop.body)
             self._on_When(st.When(has_rest, [last]))
-            self._count = str(width)
+            self._count = _Known.of(width)
 
-    @contextmanager
-    def _each_lane(self, varies: bool) -> Iterator[None]:
-        with ExitStack() as stack:
-            if varies and self._width > 1:
-                head = f"for (long long lane = 0; lane < {self._count}; ++lane)"
-                stack.enter_context(self.block(head))
-            yield
+    def statements(self, block: Sequence[st.Statement]) -> None:
+        super().statements(in_runs(list(block)) if self._width > 1 else block)
+
+    def _lane_loops(self, count: str, *, is_hot: bool = True) -> Iterator[None]:
+        """Blocks that go through `count` lanes between them. At -O2, a compiler vectorises only
+        loops that leave no lane over."""
+        spans: list[tuple[Any, Any]] = [(0, count)]
+        if is_hot and (number := _number(count)) is not None:
+            ends = sorted({0, number & -8, number & -4, number})
+            spans = list(itertools.pairwise(ends))
+        for first, end in spans:
+            if is_hot and isinstance(end, int) and end - first > 8:
+                self.line("TK_UNROLL")
+            with self.block(f"for (long long lane = {first}; lane < {end}; ++lane)"):
+                yield
+
+    def _on_Run(self, run: Run) -> None:
+        kept = {each: self._per_lane(each.dtype) for each in run.kept}
+        for each in run.body:
+            if isinstance(each, st.Declare):
+                self.names[each.cell] = self._per_lane(each.cell.dtype)
+
+        def compute(is_hot: bool) -> None:
+            for _ in self._lane_loops(self._count, is_hot=is_hot):
+                Writer.statements(self, run.body)
+                for result, own in kept.items():
+                    self.line(f"{own} = {self.names[result]};")
+
+        refuses = bool(run.body) and isinstance(run.body[-1], st.Refuse)
+        flag = self.let("int32", "0") if refuses or run.has_branches else None
+        self._refused, self._rare = flag if refuses else None, None if refuses else flag
+        if run.body:
+            compute(is_hot=True)
+        self._refused = self._rare = None
+        if refuses:
+            self.line(f"if ({flag}) return 1;")
+        elif run.has_branches:
+            with self.block(f"if ({flag})"):
+                compute(is_hot=False)
+        self.names.update(kept)
+        for store in run.stores:
+            for _ in self._lane_loops(self._count):
+                self._on_Store(store)
 
     def _array(self, kind: str, dtype: str, size: int) -> str:
         self.line(f"{kind} {(name := self.new_name('a'))}[{max(size, 1)}];")
         self.stack_bytes += size * ITEMSIZE[dtype]
         return name
 
-    def _kept(self, dtype: str, varies: bool, value: Expr | str, index: Expr | None = None) -> str:
-        """A new variable with `value`, or with the element at `index` of that array."""
+    def _per_lane(self, dtype: str) -> str:
+        """A new variable, of which each lane has its own."""
+        return f"{self._array(TYPES[dtype], dtype, self._width)}[{self.names[st.LANE]}]"
 
-        def text() -> str:
-            whole = self.value(value) if isinstance(value, Expr) else value
-            return whole if index is None else f"{whole}[{self.value(index)}]"
-
-        if not varies or self._width == 1:
-            return self.let(dtype, text())
-        own = f"{self._array(TYPES[dtype], dtype, self._width)}[lane]"
-        with self._each_lane(True):
-            self.line(f"{own} = {text()};")
-        return own
+    def _on_Bind(self, statement: st.Bind) -> None:
+        self.names[statement.result] = self.value(statement.value)
 
     def _on_Load(self, load: st.Load) -> None:
-        result, memory = load.result, self.names[load.memory]
-        self.names[result] = self._kept(result.dtype, result.varying, memory, load.offset)
+        element = f"{self.names[load.memory]}[{self.value(load.offset)}]"
+        self.names[load.result] = self.let(load.result.dtype, element)
 
     def _on_Store(self, store: st.Store) -> None:
-        with self._each_lane(store.offset.varying):
-            offset, value = self.value(store.offset), self.value(store.value)
-            self.line(f"{self.names[store.memory]}[{offset}] = {value};")
+        offset, value = self.value(store.offset), self.value(store.value)
+        self.line(f"{self.names[store.memory]}[{offset}] = {value};")
 
     def _on_Scratch(self, scratch: st.Scratch) -> None:
         dtype = scratch.memory.dtype
@@ -220,21 +261,26 @@ class _Renderer(Writer):
 
     def _on_Declare(self, statement: st.Declare) -> None:
         cell = statement.cell
-        self.names[cell] = self._kept(cell.dtype, cell.varying, statement.value)
+        if cell.varying and self._width > 1:
+            self._on_Assign(statement)
+        else:
+            self.names[cell] = self.let(cell.dtype, self.value(statement.value))
 
-    def _on_Assign(self, statement: st.Assign) -> None:
-        with self._each_lane(statement.cell.varying):
-            self.line(f"{self.names[statement.cell]} = {self.value(statement.value)};")
+    def _on_Assign(self, statement: st.Assign | st.Declare) -> None:
+        self.line(f"{self.names[statement.cell]} = {self.value(statement.value)};")
 
     def _on_Read(self, statement: st.Read) -> None:
-        cell = statement.cell
-        self.names[statement.result] = self._kept(cell.dtype, cell.varying, self.names[cell])
+        self.names[statement.result] = self.let(statement.cell.dtype, self.names[statement.cell])
 
     def _on_ReduceLanes(self, statement: st.ReduceLanes) -> None:
-        dtype, half = statement.value.dtype, self._width
-        own = self._kept(dtype, True, statement.value)
+        if (half := self._width) == 1:
+            self.names[statement.result] = self.value(statement.value)
+            return
+        own = self._per_lane(statement.value.dtype)
+        for _ in self._lane_loops(self._count):
+            self.line(f"{own} = {self.value(statement.value)};")
         while half := half // 2:
-            with self.block(f"for (long long lane = 0; lane < {half}; ++lane)"):
+            for _ in self._lane_loops(_Known.of(half)):
                 self.names[statement.left] = own
                 self.names[statement.right] = own.replace("lane", f"lane + {half}")
                 self.line(f"{own} = {self.value(statement.combined)};")
@@ -243,7 +289,7 @@ class _Renderer(Writer):
     def _on_TransposeLanes(self, statement: st.TransposeLanes) -> None:
         dtype, width, lane = statement.rows[0].dtype, self._width, self.names[st.LANE]
         square = self._array(TYPES[dtype], dtype, width * width)
-        with self._each_lane(True):
+        for _ in self._lane_loops(self._count):
             for row, value in enumerate(statement.rows):
                 self.line(f"{square}[{row * width} + {lane}] = {self.value(value)};")
         for column, result in enumerate(statement.results):
@@ -253,5 +299,7 @@ class _Renderer(Writer):
         """All lanes finish each statement before any begins the next."""
 
     def _on_Refuse(self, statement: st.Refuse) -> None:
-        with self._each_lane(statement.condition.varying):
-            self.line(f"if ({self.value(statement.condition)}) return 1;")
+        condition = self.value(statement.condition)
+        self.line(
+            f"{self._refused} |= {condition};" if self._refused else f"if ({condition}) return 1;"
+        )
