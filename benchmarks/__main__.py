@@ -129,7 +129,7 @@ def main() -> None:
     try:
         outcomes = run(device, cases, peers, seed=options.seed, effort=effort, rounds=rounds)
     except TurnError as error:
-        sys.exit(f"\n{error}")
+        sys.exit(str(error))
     settings = {"rounds": rounds, "batches a round": effort.batches, "seed": options.seed}
     settings["threads"] = "1 (CPU time)" if options.one_thread else None
     settings["TENSORKIT_TARGET"] = os.environ.get("TENSORKIT_TARGET") or None

@@ -11,7 +11,18 @@ from dataclasses import dataclass
 
 from benchmarks.case import OURS
 
-__all__ = ["CONTESTANTS", "GPU_CONTESTANTS", "Contestant", "core_count", "environment", "versions"]
+__all__ = [
+    "CONTESTANTS",
+    "GPU_CONTESTANTS",
+    "ONE_THREAD",
+    "SCALED",
+    "Contestant",
+    "core_count",
+    "environment",
+    "versions",
+]
+
+ONE_THREAD, SCALED = "one thread", "usual size, scaled"
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -40,8 +51,9 @@ class Contestant:
         return sorted({1, core_count()}) if self.has_threads_to_choose else [None]
 
 
+_OURS = Contestant("tensorkit", has_threads_to_choose=False)
 CONTESTANTS = {
-    OURS: Contestant("tensorkit", has_threads_to_choose=False),
+    OURS: _OURS,
     "NumPy": Contestant("numpy", has_threads_to_choose=False),
     "NumPy BLAS": Contestant("numpy"),
     "PyTorch": Contestant("torch"),
@@ -51,13 +63,13 @@ CONTESTANTS = {
     "SciPy": Contestant("scipy"),
     "ONNX Runtime": Contestant("onnxruntime"),
     "scikit-learn": Contestant("sklearn"),
-    # Ours from Python, as a peer of the C that it exports.
-    "model.predict": Contestant("tensorkit", has_threads_to_choose=False),
+    # Ours as its own peer: of the C that it exports, under load, and at ten times the size.
+    **dict.fromkeys(("model.predict", ONE_THREAD, SCALED), _OURS),
     # It takes its thread count with each call, so its entries offer both.
     "pySigLib": Contestant("pysiglib", has_threads_to_choose=False),
 }
 GPU_CONTESTANTS = {
-    OURS: CONTESTANTS[OURS],
+    OURS: _OURS,
     "CuPy": Contestant("cupy", has_threads_to_choose=False),
     "PyTorch": Contestant("torch", has_threads_to_choose=False),
     "torch.compile": Contestant("torch", has_threads_to_choose=False),
@@ -76,6 +88,8 @@ def environment(device: str, threads: int | None) -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if name not in _UNSET}
     variables |= {"JAX_PLATFORMS": device, "JAX_ENABLE_X64": "1"}
     variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    # Its pool of compiling processes would start up beside the first cases, and slow them.
+    variables["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     if threads is not None:
         variables |= dict.fromkeys(_THREAD_VARIABLES, str(threads))
     if threads == 1:

@@ -13,9 +13,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from benchmarks.case import Case, aligned
+from benchmarks.case import Case, Run, aligned
+from benchmarks.shared import remembered
 
-__all__ = ["Effort", "MismatchError", "compare", "let_threads_rest", "measure", "time_call"]
+__all__ = ["Effort", "MismatchError", "compare", "measure", "time_call", "watch_first_call"]
 
 _NAP, _MOST_NAPS = 0.005, 60
 
@@ -45,7 +46,7 @@ def _cpu_seconds() -> float:
     return time.process_time() + times.children_user + times.children_system
 
 
-def let_threads_rest() -> None:
+def _let_threads_rest() -> None:
     """Those of BLAS spin for a while after a product, and would slow the contestant."""
     for _ in range(_MOST_NAPS):
         start = time.process_time()
@@ -87,25 +88,49 @@ def compare(name: str, result: Any, expected: np.ndarray, dtype: Any, tolerance:
         )
 
 
-def measure(case: Case, contestant: str, effort: Effort) -> dict[str, list[float]]:
-    """The batch times of each of a contestant's variants. All get the same random data."""
-    if case.measure:
-        return case.measure(contestant, effort)
+def _operands(case: Case) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+    """The inputs, which are the same for every contestant, the reference, and `out`."""
     inputs = case.inputs(np.random.default_rng(zlib.crc32(case.name.encode())))
     widened = (each.astype(np.float64) if each.dtype.kind == "f" else each for each in inputs)
-    expected = np.asarray(case.reference(*widened))
-    let_threads_rest()
-    is_float = expected.dtype.kind == "f"
-    out = aligned(expected.shape, case.dtype if is_float else expected.dtype, case.out_padding)
+    key = f"{case.name} {[each.shape for each in inputs]}"
+    expected = remembered(key, lambda: case.reference(*widened))
+    dtype = case.dtype if expected.dtype.kind == "f" else expected.dtype
+    return inputs, expected, aligned(expected.shape, dtype, case.out_padding)
+
+
+def _check(case: Case, contestant: str, run: Run, expected: np.ndarray, out: np.ndarray) -> None:
+    out.fill(np.nan if expected.dtype.kind == "f" else np.iinfo(out.dtype).max)
+    returned = run.call()
+    name = f"{contestant} {run.variant}".strip() + f" on {case.name}"
+    result = returned if run.result is None else run.result
+    compare(name, result, expected, out.dtype, case.tolerance)
+
+
+def measure(case: Case, contestant: str, effort: Effort) -> dict[str, list[float]]:
+    """The batch times of each of a contestant's variants."""
+    if case.measure:
+        return case.measure(contestant, effort)
+    inputs, expected, out = _operands(case)
     times = {}
     for run in case.entries[contestant](*inputs, out=out):
         # The first call compiles, so the second is the one that takes the path to be timed.
         run.call()
-        out.fill(np.nan if is_float else np.iinfo(out.dtype).max)
-        returned = run.call()
-        name = f"{contestant} {run.variant}".strip() + f" on {case.name}"
-        result = returned if run.result is None else run.result
-        compare(name, result, expected, out.dtype, case.tolerance)
-        del returned, result
+        _check(case, contestant, run, expected, out)
+        _let_threads_rest()
         times[run.variant] = [seconds / case.steps for seconds in time_call(run.call, effort)]
     return times
+
+
+def watch_first_call[T](
+    case: Case, contestant: str, watch: Callable[[Callable[[], Any]], T]
+) -> tuple[T, int]:
+    """What `watch` finds when it makes a contestant's first call, and the bytes of the operands.
+
+    The call is that of its first variant, and is checked afterwards.
+    """
+    inputs, expected, out = _operands(case)
+    run = next(iter(case.entries[contestant](*inputs, out=out)))
+    _let_threads_rest()
+    found = watch(run.call)
+    _check(case, contestant, run, expected, out)
+    return found, sum(each.nbytes for each in (*inputs, out))

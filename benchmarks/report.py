@@ -31,7 +31,7 @@ def _duration(seconds: float) -> str:
 
 
 def _size(count: float) -> str:
-    return f"{count / 1e6:.0f} MB"
+    return f"{count / 1e6:.{int(count < 1e7)}f} MB"
 
 
 def _result(outcome: Outcome) -> str:

@@ -4,26 +4,33 @@ from __future__ import annotations
 
 import json
 import math
+import operator
 import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
+from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import fmean, median, stdev
 from typing import Any
 
 from benchmarks.case import OURS, Case
-from benchmarks.contestants import environment
+from benchmarks.contestants import core_count, environment
 from benchmarks.devices import LIMITS, Device
 from benchmarks.measure import Effort
+from benchmarks.shared import sharing
 
 __all__ = ["Outcome", "TurnError", "run"]
 
 _ROOT = Path(__file__).resolve().parent.parent
 _WORKER = sys.executable, "-m", "benchmarks.worker"
 _SCORES = "scores"
+# Times move by up to a half between rounds, so a peer that is this far behind cannot come first.
+_OUT_OF_REACH = 2
 _TINY_BYTES, _CALL_SECONDS = 64 << 10, 1e-6
 
 
@@ -75,6 +82,14 @@ class Outcome:
     @property
     def ratio(self) -> float | None:
         return self.peers[0][1] / self.ours if self.peers and self.ours else None
+
+    def is_out_of_reach(self, label: str) -> bool:
+        """Whether a peer's best batch is so far behind the fastest that it need not run again."""
+        own = [
+            min(each) for name, each in self.batches.items() if f"{name} ".startswith(f"{label} ")
+        ]
+        peers = self.peers
+        return label != OURS and bool(own) and min(own) > _OUT_OF_REACH * peers[0][1]
 
     @property
     def is_behind_by_call_cost(self) -> bool:
@@ -165,49 +180,59 @@ def run(
         if threads in (None, 1) or not effort.is_one_thread
     ]
     turns = [(LIMITS, None, list(outcomes)), *(turn for turn in turns if turn[2])]
-    schedule = [(f"round {i + 1} of {rounds}", *turn) for i in range(rounds) for turn in turns]
-    # Scores take many fits and depend on neither the round nor the threads, so they are found once.
-    schedule += [
-        (_SCORES, name, threads, scored)
-        for name, threads, names in turns[1:]
-        if threads in (None, 1) and (scored := [x for x in names if outcomes[x].case.score])
-    ]
     settings = {"device": device.name, "seed": seed, "effort": asdict(effort)}
-    for stage, contestant, threads, names in schedule:
-        if contestant in missing:
-            continue
+
+    def take(stage: str, contestant: str, threads: int | None, names: list[str]) -> None:
         label = contestant if threads is None else f"{contestant} [{threads}]"
-        print(f"{stage}: {label}", end="", file=sys.stderr, flush=True)
-        start = time.perf_counter()
+        if stage != _SCORES:
+            names = [name for name in names if not outcomes[name].is_out_of_reach(label)]
+        if contestant in missing or not names:
+            return
+        variables = environment(device.name, 1 if effort.is_one_thread else threads) | sharing(
+            folder, threads
+        )
+        job = {"contestant": contestant, "is_scoring": stage == _SCORES, **settings}
+        start, count = time.perf_counter(), len(names)
         try:
             # A process that dies costs one case, and a new one takes the rest.
             while names:
-                job = {"contestant": contestant, "cases": names, **settings}
-                records = _take_turn(
-                    job | {"is_scoring": stage == _SCORES}, 1 if effort.is_one_thread else threads
-                )
+                records = _take_turn(job | {"cases": names}, variables)
                 for name, record in zip(names, records, strict=False):
                     outcomes[name].add(label, record)
                 names = names[len(records) :]
         except TurnError as error:
             if contestant in (LIMITS, OURS):
                 raise
-            print(f"\n{error}", end="", file=sys.stderr)
+            print(error, file=sys.stderr)
             missing.add(contestant)
-        print(f", {time.perf_counter() - start:.0f} s", file=sys.stderr)
+        seconds = time.perf_counter() - start
+        print(f"{stage}: {label}, {count} of the cases, {seconds:.0f} s", file=sys.stderr)
+
+    with tempfile.TemporaryDirectory(prefix="tensorkit-benchmark-") as folder:
+        for number, turn in product(range(1, rounds + 1), turns):
+            take(f"round {number} of {rounds}", *turn)
+        # Scores take many fits and are not timed, so they are found once, on a core for each case.
+        scorings = [
+            partial(take, _SCORES, name, threads, [case])
+            for name, threads, names in turns[1:]
+            for case in names
+            if threads in (None, 1) and outcomes[case].case.score
+        ]
+        with ThreadPoolExecutor(1 if effort.is_one_thread else core_count()) as pool:
+            list(pool.map(operator.call, scorings))
     for outcome in outcomes.values():
         outcome.missing = [name for name in outcome.case.entries if name in missing]
     return list(outcomes.values())
 
 
-def _take_turn(job: dict[str, Any], threads: int | None) -> list[dict[str, Any]]:
+def _take_turn(job: dict[str, Any], variables: dict[str, str]) -> list[dict[str, Any]]:
     """A record for each case, up to and including any during which the process died."""
     with tempfile.TemporaryDirectory(prefix="tensorkit-benchmark-") as folder:
         Path(folder, "job.json").write_text(json.dumps(job))
         process = subprocess.run(
             [*_WORKER, folder],
             cwd=_ROOT,
-            env=environment(job["device"], threads),
+            env=variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -219,5 +244,5 @@ def _take_turn(job: dict[str, Any], threads: int | None) -> list[dict[str, Any]]
     if len(records) < len(job["cases"]):
         records.append({"error": f"its process ended with status {process.returncode}"})
     if process.returncode or any("error" in record for record in records):
-        print(f"\n{process.stdout}", end="", file=sys.stderr)
+        print(process.stdout, end="", file=sys.stderr)
     return records

@@ -9,7 +9,7 @@ from benchmarks import measure
 from benchmarks.case import OURS, Sizes
 from benchmarks.contestants import CONTESTANTS
 from benchmarks.models.series import Series
-from benchmarks.rows import series, signatures, training
+from benchmarks.rows import series, signatures
 from benchmarks.tensor_algebra import Algebra
 
 BRIEF = measure.Effort(1, 1e-9)
@@ -36,11 +36,6 @@ SIGNATURES = chosen(
     "combine",
 )
 NETWORKS = chosen(series, "unequal", "GRU", "size 5", "causal")
-
-
-@pytest.fixture(autouse=True)
-def _no_rest(monkeypatch):
-    monkeypatch.setattr(training, "_let_blas_rest", lambda: None)
 
 
 @pytest.mark.parametrize("contestant", [OURS, "pySigLib"])

@@ -58,8 +58,7 @@ ONE_OF_EACH = {case.work.partition(" axis")[0]: case for case in sweep.cases(Sma
 
 
 @pytest.mark.parametrize("case", ONE_OF_EACH.values(), ids=ONE_OF_EACH)
-def test_each_contestant_gives_the_reference(case, monkeypatch):
-    monkeypatch.setattr(measure, "let_threads_rest", lambda: None)
+def test_each_contestant_gives_the_reference(case):
     for name in case.entries:
         library = pytest.importorskip(CPU.contestants[name].package)
         with library.enable_x64() if name == "JAX" else contextlib.nullcontext():

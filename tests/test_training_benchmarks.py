@@ -29,11 +29,6 @@ GPU_FIT = next(training.gpu_cases(SIZES))
 SECOND_ORDER = list(second_order.cases(SimpleNamespace(shape=lambda *_: (200, 3, 12))))
 
 
-@pytest.fixture(autouse=True)
-def _no_rest(monkeypatch):
-    monkeypatch.setattr(training, "_let_blas_rest", lambda: None)
-
-
 @pytest.fixture
 def load(monkeypatch):
     """Gives a contestant's module. PyTorch's compiler traces there, but generates no code."""

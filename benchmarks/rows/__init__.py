@@ -9,13 +9,16 @@ from benchmarks.rows import (
     eager,
     estimators,
     exported,
+    first_call,
     fused,
+    growth,
     memory,
     paths,
     second_order,
     series,
     signatures,
     startup,
+    stress,
     sweep,
     training,
     transcendental,
@@ -39,9 +42,12 @@ _GROUPS = (
     autograd,
     exported,
     sweep,
+    stress,
+    first_call,
+    growth,
 )
 # These run only if a filter names them.
-ON_REQUEST = (sweep.GROUP,)
+ON_REQUEST = sweep.GROUP, stress.GROUP, first_call.GROUP, growth.GROUP
 
 
 def all_cases(seed: int | None) -> list[Case]:

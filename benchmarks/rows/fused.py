@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.case import Case, Sizes, size_label, uniform
 from benchmarks.formulas import Formula
 
-__all__ = ["FORMULAS", "cases"]
+__all__ = ["FORMULAS", "cases", "formula_case"]
 
 FORMULAS = {
     "polynomial": (
@@ -24,22 +24,24 @@ FORMULAS = {
 _SUM_TOLERANCE = 512
 
 
+def formula_case(work: str, nominal: int, sizes: Sizes) -> Case:
+    formula, count = Formula(FORMULAS[work]), sizes.count("fused", nominal)
+    arity = len(formula.inputs)
+    return Case(
+        group="fused",
+        work=work,
+        detail=f"{size_label(nominal, count)} float32",
+        inputs=uniform("float32", *[(count,)] * arity, span=(-1.5, 1.5)),
+        reference=formula.function(np),
+        entries=formula.entries(),
+        bytes_moved=4 * count * (arity + (not formula.is_summed)),
+        flops=formula.flops * count,
+        target=2,
+        tolerance=_SUM_TOLERANCE if formula.is_summed else Case.tolerance,
+        is_quick=nominal == 10**5 and "logistic" in work,
+    )
+
+
 def cases(sizes: Sizes) -> Iterator[Case]:
-    for work, text in FORMULAS.items():
-        formula = Formula(text)
-        arity = len(formula.inputs)
-        for nominal in (10**3, 10**4, 10**5, 10**6):
-            count = sizes.count("fused", nominal)
-            yield Case(
-                group="fused",
-                work=work,
-                detail=f"{size_label(nominal, count)} float32",
-                inputs=uniform("float32", *[(count,)] * arity, span=(-1.5, 1.5)),
-                reference=formula.function(np),
-                entries=formula.entries(),
-                bytes_moved=4 * count * (arity + (not formula.is_summed)),
-                flops=formula.flops * count,
-                target=2,
-                tolerance=_SUM_TOLERANCE if formula.is_summed else Case.tolerance,
-                is_quick=nominal == 10**5 and "logistic" in work,
-            )
+    for work in FORMULAS:
+        yield from (formula_case(work, 10**power, sizes) for power in (3, 4, 5, 6))

@@ -9,7 +9,7 @@ from benchmarks.case import Case, Sizes
 from benchmarks.models.series import Series
 from benchmarks.rows.training import Recipe, training_case
 
-__all__ = ["GROUP", "cases", "gpu_cases"]
+__all__ = ["GROUP", "MIDDLE_LSTM", "cases", "drawn", "gpu_cases"]
 
 GROUP = "series"
 # The checked epochs are short and may lower the loss by only a few hundredths. This allows 0.1%.
@@ -22,9 +22,10 @@ def _recipe(network: Series, steps: int) -> Recipe:
 
 
 _QUICK = _recipe(Series("LSTM", 32, 20), 40)
+MIDDLE_LSTM = _recipe(Series("LSTM", 64, 60), 12)
 _RECIPES = (
     _QUICK,
-    _recipe(Series("LSTM", 64, 60), 12),
+    MIDDLE_LSTM,
     _recipe(Series("LSTM", 128, 200), 3),
     _recipe(Series("LSTM", 64, 60, is_ragged=True), 12),
     _recipe(Series("GRU", 32, 20), 40),
@@ -46,7 +47,7 @@ def _variants(network: Series) -> dict[str, list[str]]:
     return variants if network.kind in _RECURRENT else variants | {"torch.compile": ["step"]}
 
 
-def _drawn(network: Series, sizes: Sizes) -> Series:
+def drawn(network: Series, sizes: Sizes) -> Series:
     """Of attention it draws the width of a head."""
     share = network.heads if network.kind == "attention" else 1
     nominal = network.steps, network.units // share, network.channels, network.classes
@@ -56,7 +57,7 @@ def _drawn(network: Series, sizes: Sizes) -> Series:
 
 def cases(sizes: Sizes) -> Iterator[Case]:
     for recipe in _RECIPES:
-        network = _drawn(recipe.network, sizes)
+        network = drawn(recipe.network, sizes)
         yield training_case(
             "fit",
             replace(recipe, network=network),
@@ -72,7 +73,7 @@ def cases(sizes: Sizes) -> Iterator[Case]:
 def gpu_cases(sizes: Sizes) -> Iterator[Case]:
     """The smallest and the largest LSTM, and the first network of each other kind."""
     for recipe in (_RECIPES[each] for each in (0, 2, 4, 7, 9)):
-        recipe = replace(recipe, network=_drawn(recipe.network, sizes), steps=20, epochs=2)
+        recipe = replace(recipe, network=drawn(recipe.network, sizes), steps=20, epochs=2)
         variants = {"PyTorch": ["graph"], "JAX": ["scan"]}
         fields = {"group": GROUP, "target": 2, "tolerance": _TOLERANCE}
         yield replace(training_case("fit", recipe, sizes, variants, "cuda", **fields), flops=0)

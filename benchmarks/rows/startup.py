@@ -19,6 +19,7 @@ from benchmarks.case import OURS, Case, Sizes
 from benchmarks.measure import Effort, compare
 from benchmarks.models.network import Network
 from benchmarks.rows.training import GROUP
+from benchmarks.shared import remembered
 
 __all__ = ["cases", "with_cache"]
 
@@ -60,7 +61,7 @@ def _launch(job: _Job, contestant: str, effort: Effort) -> dict[str, list[float]
     # A process lasts seconds, so there are fewer of them than batches.
     count = max(1, effort.batches // 3)
     data, figures = job.data(), {"seconds": [], "bytes": []}
-    expected = np.asarray(job.reference(*data))
+    expected = remembered(f"{job.network} {job.rows} {job.batch}", lambda: job.reference(*data))
     arguments = job.network, data, job.batch, "cpu", _VARIANTS[contestant]
     with tempfile.TemporaryDirectory(prefix="tensorkit-benchmark-") as folder:
         Path(folder, "job.pickle").write_bytes(pickle.dumps((contestant, arguments, _EPOCHS)))

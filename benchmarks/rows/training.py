@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,12 +13,24 @@ from benchmarks.case import OURS, Case, Run, Sizes, uniform
 from benchmarks.models import library
 from benchmarks.models.network import Model, Network
 
-__all__ = ["GROUP", "Recipe", "cases", "gpu_cases", "training_case"]
+__all__ = [
+    "GROUP",
+    "MEDIUM",
+    "SMALL",
+    "TINY",
+    "TOLERANCE",
+    "Recipe",
+    "cases",
+    "drawn",
+    "gpu_cases",
+    "new_fit_case",
+    "training_case",
+]
 
 GROUP = "model"
 _CHECKED_EPOCHS = 2
 # A ReLU that rounding switches on or off moves the loss by some thousandths. This allows 1.6%.
-_TOLERANCE = 1 << 16
+TOLERANCE = 1 << 16
 _SCANS = ("scan", "scan, shuffled by NumPy")
 # On the CPU, compiling only the model is slower than not compiling at all.
 _VARIANTS = {
@@ -39,25 +50,20 @@ class Recipe:
     epochs: int
 
 
-_TINY = Recipe(Network((16, 32, 32, 4)), batch=32, steps=100, epochs=4)
-_TINY_MSE = replace(_TINY, network=replace(_TINY.network, loss="mse"))
-_SMALL = Recipe(Network((64, 128, 128, 10)), batch=64, steps=100, epochs=2)
-_MEDIUM = Recipe(Network((784, 256, 128, 10)), batch=128, steps=50, epochs=2)
+TINY = Recipe(Network((16, 32, 32, 4)), batch=32, steps=100, epochs=4)
+_TINY_MSE = replace(TINY, network=replace(TINY.network, loss="mse"))
+SMALL = Recipe(Network((64, 128, 128, 10)), batch=64, steps=100, epochs=2)
+MEDIUM = Recipe(Network((784, 256, 128, 10)), batch=128, steps=50, epochs=2)
 _LARGE = Recipe(Network((28, 1024, 1024, 1), "binary_cross_entropy"), 1024, steps=4, epochs=1)
 
 
-def _let_blas_rest() -> None:
-    """Its threads spin for a while after a product, and would slow the contestant."""
-    time.sleep(0.15)
-
-
-def _drawn(network: Network, sizes: Sizes) -> Network:
+def drawn(network: Network, sizes: Sizes) -> Network:
     return replace(network, widths=sizes.shape(GROUP, *network.widths))
 
 
 def _training(work: str, recipe: Recipe, sizes: Sizes, device: str = "cpu", **fields: Any) -> Case:
-    recipe = replace(recipe, network=_drawn(recipe.network, sizes))
-    fields |= {"group": GROUP, "tolerance": _TOLERANCE}
+    recipe = replace(recipe, network=drawn(recipe.network, sizes))
+    fields |= {"group": GROUP, "tolerance": TOLERANCE}
     return training_case(work, recipe, sizes, _VARIANTS[work, device], device, **fields)
 
 
@@ -88,7 +94,6 @@ def training_case(
                 for _ in range(_CHECKED_EPOCHS):
                     call()
             loss = network.loss_at(learner.weights(), *data)
-            _let_blas_rest()
             yield Run(call, variant, np.float32(loss))
 
     return Case(
@@ -106,9 +111,46 @@ def training_case(
     )
 
 
+@dataclass(frozen=True)
+class _Trained:
+    """As an array it is a learner's loss, which is thus found only when it is compared."""
+
+    network: Model
+    learner: Any
+    data: Sequence[np.ndarray]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.network.loss_at(self.learner.weights(), *self.data), np.float32)
+
+
+def new_fit_case(network: Model, batch: int, steps: int) -> Case:
+    """Each call makes a model and trains it for one unshuffled epoch. It is for other groups."""
+
+    def fit(contestant: str, data: Sequence[np.ndarray]) -> _Trained:
+        learner = library(contestant).Learner(network, list(data), batch, "cpu", "")
+        learner.fit(1, shuffle=False)
+        return _Trained(network, learner, data)
+
+    def entry(contestant: str, *data: np.ndarray, out: Any) -> Iterator[Run]:
+        # Importing is no part of the call.
+        library(contestant)
+        yield Run(partial(fit, contestant, data))
+
+    return Case(
+        group=GROUP,
+        work="fit",
+        detail=f"{network}, {steps} batches of {batch}",
+        inputs=partial(network.data, batch * steps),
+        reference=lambda *data: network.loss_at(network.trained(data, batch, 1), *data),
+        entries={name: partial(entry, name) for name in (OURS, "JAX")},
+        bytes_moved=0,
+        flops=network.flops(batch * steps, trains=True),
+        tolerance=TOLERANCE,
+    )
+
+
 def _prediction(network: Network, rows: int, **fields: Any) -> Case:
     def entry(contestant: str, x: np.ndarray, *, out: Any) -> Iterator[Run]:
-        _let_blas_rest()
         yield from library(contestant).predictors(network, x, contestant)
 
     contestants = OURS, "PyTorch", "torch.compile", "JAX", "ONNX Runtime"
@@ -126,10 +168,10 @@ def _prediction(network: Network, rows: int, **fields: Any) -> Case:
 
 
 def cases(sizes: Sizes) -> Iterator[Case]:
-    yield _training("step", _TINY, sizes, target=5)
-    for recipe, target in ((_TINY_MSE, 3), (_TINY, 3), (_SMALL, 2), (_MEDIUM, 1.5), (_LARGE, 1.1)):
-        yield _training("fit", recipe, sizes, target=target, is_quick=recipe is _TINY)
-    tiny, small = _drawn(_TINY.network, sizes), _drawn(_SMALL.network, sizes)
+    yield _training("step", TINY, sizes, target=5)
+    for recipe, target in ((_TINY_MSE, 3), (TINY, 3), (SMALL, 2), (MEDIUM, 1.5), (_LARGE, 1.1)):
+        yield _training("fit", recipe, sizes, target=target, is_quick=recipe is TINY)
+    tiny, small = drawn(TINY.network, sizes), drawn(SMALL.network, sizes)
     yield _prediction(tiny, 1, target=2)
     yield _prediction(small, 1, target=2, is_quick=True)
     yield _prediction(small, sizes.count("predict", 10_000))
@@ -137,8 +179,8 @@ def cases(sizes: Sizes) -> Iterator[Case]:
 
 def gpu_cases(sizes: Sizes) -> Iterator[Case]:
     """A `fit` ends with its losses on the host, so these are timed as on the CPU."""
-    for recipe in (_TINY, _SMALL, _MEDIUM):
-        case = _training("fit", recipe, sizes, "cuda", target=2, is_quick=recipe is _TINY)
+    for recipe in (TINY, SMALL, MEDIUM):
+        case = _training("fit", recipe, sizes, "cuda", target=2, is_quick=recipe is TINY)
         # They are so far from the GPU's arithmetic limit that their rate would print as zero.
         yield replace(case, flops=0)
     yield _training("fit", replace(_LARGE, steps=10, epochs=4), sizes, "cuda")

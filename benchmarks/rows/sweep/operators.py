@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.case import Case, Sizes
 from benchmarks.rows.sweep.work import Work, draw
 
-__all__ = ["cases"]
+__all__ = ["WORKS", "cases"]
 
 
 def _op(name: str, operands: str, *peers: str, **fields: Any) -> Work:
@@ -312,6 +312,7 @@ _CASTS = (
     *(("float64", "float32"), ("float32", "float64"), ("float32", "float16")),
     *(("float32", "int32"), ("float64", "int64"), ("float32", "uint8")),
 )
+WORKS = {work.name: work for work in (*_UNARY, *_BINARY, *(work for work, _ in _TABLE))}
 
 
 def cases(sizes: Sizes) -> Iterator[Case]:

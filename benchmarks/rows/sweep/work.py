@@ -90,14 +90,16 @@ class Work:
     passes: float = 2
     flops: Callable[..., int] | None = None
 
-    def case(self, sizes: Sizes, shapes: str, axis: Any = ..., dtype: str = "") -> Case:
+    def case(
+        self, sizes: Sizes, shapes: str, axis: Any = ..., dtype: str = "", interface: str = ""
+    ) -> Case:
         """`shapes` is as in "90x110T 110 500<90". Equal extents stay equal when they are drawn."""
         work = self.name if axis is ... else f"{self.name} axis={axis}"
         key = f"{work} {shapes} {dtype}"
         operands = _operands(shapes, lambda n: n if n <= _FIXED else sizes.count(key, n))
         choose = draw(sizes, key).choices
         (dtype,) = [dtype] if dtype else choose(["float32", "float64"], [2, 1])
-        (interface,) = choose(INTERFACES, [4, 4, 1])
+        (interface,) = [interface] if interface else choose(INTERFACES, [4, 4, 1])
         lines = _Lines(self, operands, axis, interface)
         in_numpy = "NumPy BLAS" if re.search("matmul|@", self.numpy) else "NumPy"
         peers = (
