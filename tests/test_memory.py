@@ -9,7 +9,7 @@ import pytest
 
 import tensorkit as tk
 from tensorkit import Ops, nn
-from tensorkit.graph import compiled, function, routine
+from tensorkit.graph import compiled, function, kinds, routine
 from tensorkit.kernels import cache
 from tensorkit.kernels.cpu import jit
 
@@ -93,6 +93,14 @@ def test_only_the_last_scalar_ops_are_kept(monkeypatch):
         return [formula]
 
     assert alive(call, 10) <= 2
+
+
+def test_only_the_last_classes_of_arrays_are_kept():
+    def call(_):
+        Ops.add(X.view(kind := type("Tagged", (np.ndarray,), {})), X)
+        return [kind]
+
+    assert alive(call, 2 * kinds._MOST_TYPES) <= kinds._MOST_TYPES
 
 
 def used(*layers, optimizer=None):

@@ -142,6 +142,7 @@ KINDS = [
     Kind(is_cupy_array, shared_array, _to_cupy),
     Kind(_is_jax, _read_jax, _to_jax, is_aligned=True),
 ]
+_MOST_TYPES = 256
 _BY_TYPE: dict[type, Kind] = {}
 
 
@@ -159,6 +160,8 @@ def _new_kind(value: Any) -> Kind:
 def _kind(value: Any) -> Kind:
     kind = _BY_TYPE.get(type(value))
     if kind is None:
+        if len(_BY_TYPE) >= _MOST_TYPES:
+            _BY_TYPE.clear()
         kind = _BY_TYPE[type(value)] = _new_kind(value)
     return kind
 
