@@ -26,8 +26,8 @@ from .core.errors import RangeError as RangeError
 from .core.hashing import hash_combine as hash_combine
 from .core.shape import MAX_RANK as MAX_RANK
 from .core.shape import Shape as Shape
-from .core.shape import shape_to_string as shape_to_string
-from .core.shape import string_to_shape as string_to_shape
+from .core.shape_text import shape_to_string as shape_to_string
+from .core.shape_text import string_to_shape as string_to_shape
 from .core.spec import TensorSpec as TensorSpec
 from .core.views import TensorView as TensorView
 from .core.views import empty as empty

@@ -19,7 +19,7 @@ from sklearn.model_selection import GridSearchCV
 
 import tensorkit as tk
 from tensorkit import Ops, nn
-from tensorkit.core.threads import default_threads_number
+from tensorkit.core.cores import usable_cores
 from tensorkit.estimators import Classifier, SignatureFeatures
 from tests.test_pickling import SCRIPT
 
@@ -216,7 +216,7 @@ def test_nor_does_one_without_a_nanny(run_python):
 
 def test_nor_do_joblibs(run_python):
     with environment_without_a_cap():
-        cores = default_threads_number()
+        cores = usable_cores()
         done = run_python("""
             import joblib, tensorkit as tk
             task = joblib.delayed(lambda: tk.Backend.instance().threads_number)

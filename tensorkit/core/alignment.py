@@ -86,7 +86,7 @@ def _members(size: Any, operation: str) -> Iterator[tuple[int, str | None]]:
         isinstance(size, tuple) and size and all(hasattr(each, "__index__") for each in size)
     ):
         yield Shape(size).size, None
-    elif isinstance(size, list | tuple | dict):
+    elif isinstance(size, (list, tuple, dict)):
         for member in size.values() if isinstance(size, dict) else size:
             yield from _members(member, operation)
     else:

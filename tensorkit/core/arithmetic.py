@@ -1,19 +1,13 @@
-"""Python's operators for tensors, and the one table through which `core` calls upward."""
+"""Python's operators for tensors."""
 
 from __future__ import annotations
 
-import functools
-import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-__all__ = ["Arithmetic", "method", "upward"]
+from tensorkit.core.upward import upward
 
-
-@functools.cache
-def upward() -> Mapping[str, Callable[..., Any]]:
-    """The operators behind the methods of tensors, by name. Loaded on first use."""
-    return dict(importlib.import_module("tensorkit.operators.methods").METHODS)
+__all__ = ["Arithmetic", "method"]
 
 
 def method(name: str) -> Callable[..., Any]:

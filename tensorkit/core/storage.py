@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorkit.core.arithmetic import upward
 from tensorkit.core.arrays import Array, aligned_allocator, aligned_array
 from tensorkit.core.backend import cuda_context
 from tensorkit.core.cuda import transfer
 from tensorkit.core.cuda.context import recording, refuse_capture
 from tensorkit.core.cuda.memory import DeviceArray, device_array
 from tensorkit.core.dtypes import dtype_name, numpy_dtype
+from tensorkit.core.upward import upward
 
 __all__ = [
     "allocate",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorkit.core import dlpack, storage
-from tensorkit.core.arithmetic import Arithmetic, method, upward
+from tensorkit.core.arithmetic import Arithmetic, method
 from tensorkit.core.arrays import Array, check_array, shared_array
 from tensorkit.core.backend import cuda_context
 from tensorkit.core.cuda import exchange
@@ -21,6 +21,7 @@ from tensorkit.core.indexing import basic_index, resolve_shape
 from tensorkit.core.reshaping import Reshaping
 from tensorkit.core.shape import Shape, ShapeLike, integer
 from tensorkit.core.spec import TensorSpec
+from tensorkit.core.upward import upward
 
 __all__ = ["TensorView", "empty", "unwrap", "view", "view_at_slot_or", "wrap", "zeros"]
 

@@ -22,9 +22,9 @@ __all__ = [
     "MAX_ENTRIES",
     "cache_entries",
     "cache_folder",
-    "cached",
     "compilation_count",
-    "kept",
+    "from_disk",
+    "from_memory",
     "package_digest",
     "show_source",
 ]
@@ -52,7 +52,7 @@ def compilation_count() -> int:
     return _compilations
 
 
-def kept[Code](key: Hashable, load: Callable[[], Code]) -> Code:
+def from_memory[Code](key: Hashable, load: Callable[[], Code]) -> Code:
     """The loaded kernel of this key, if it is among the last `MAX_KERNELS`; or else `load()`."""
     global _compilations
     with COMPILING:
@@ -91,7 +91,7 @@ def cache_folder() -> Path | None:
     return base / "tensorkit" if base.is_absolute() else None
 
 
-def cached(description: str, produce: Callable[[], bytes]) -> bytes:
+def from_disk(description: str, produce: Callable[[], bytes]) -> bytes:
     """The bytes stored for `description`, or else those that `produce` gives, which are stored."""
     folder = cache_folder()
     if folder is None:

@@ -3,7 +3,7 @@ import os
 import pytest
 
 import tensorkit as tk
-from tensorkit.core.threads import default_threads_number
+from tensorkit.core.cores import usable_cores
 
 
 def test_racing_threads_get_one_backend(run_python):
@@ -56,4 +56,4 @@ def test_threads_follow_affinity_quota_and_omp(
     for name, text in (contents | {"proc/self/cgroup": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert default_threads_number(tmp_path) == expected
+    assert usable_cores(tmp_path) == expected

@@ -53,11 +53,11 @@ def test_a_cache_that_cannot_be_written_or_is_off_only_costs_time(compilations, 
 
 def test_another_users_entries_are_not_run(tmp_path, monkeypatch):
     monkeypatch.setenv("TENSORKIT_CACHE_DIR", str(tmp_path))
-    cache.cached("key", lambda: b"theirs")
-    assert cache.cached("key", lambda: b"mine") == b"theirs"
+    cache.from_disk("key", lambda: b"theirs")
+    assert cache.from_disk("key", lambda: b"mine") == b"theirs"
     status = os.stat_result((0, 0, 0, 0, 54321, 0, 0, 0, 0, 0))
     monkeypatch.setattr(os, "fstat", lambda _: status)
-    assert cache.cached("key", lambda: b"mine") == b"mine"
+    assert cache.from_disk("key", lambda: b"mine") == b"mine"
 
 
 def test_the_disk_cache_is_bounded_and_spares_other_files(tmp_path, monkeypatch):
@@ -65,7 +65,7 @@ def test_the_disk_cache_is_bounded_and_spares_other_files(tmp_path, monkeypatch)
     monkeypatch.setattr(cache, "MAX_ENTRIES", 20)
     (tmp_path / "notes.code").write_text("mine")
     for number in range(600):
-        cache.cached(str(number), lambda: b"code")
+        cache.from_disk(str(number), lambda: b"code")
     assert len(list(tmp_path.iterdir())) < 120
     assert (tmp_path / "notes.code").read_text() == "mine"
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkit.kernels.cache import COMPILING, cached, kept, package_digest, show_source
+from tensorkit.kernels.cache import COMPILING, from_disk, from_memory, package_digest, show_source
 from tensorkit.kernels.cpu.targets import running_target
 from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.target import Target
@@ -41,7 +41,7 @@ def machine_code(launch: Launch) -> MachineCode:
         library = link(launch.source, launch.fingerprint(), ["run"])
         return MachineCode(library["run"], library)
 
-    return kept(launch.key, load)
+    return from_memory(launch.key, load)
 
 
 @functools.cache
@@ -104,7 +104,7 @@ def link(render: Callable[[], str], fingerprint: str | None, exports: Sequence[s
     identity = (
         f"{package_digest()}\n{fingerprint}" if fingerprint and package_digest() else source()
     )
-    entry = cached(f"{target}\n{llvm.llvm_version_info}\nimports, code\n{identity}", produce)
+    entry = from_disk(f"{target}\n{llvm.llvm_version_info}\nimports, code\n{identity}", produce)
     imports, _, code = entry.partition(b"\n")
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name in imports.decode().split():

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorkit.core.cuda.context import Context
-from tensorkit.kernels.cache import cached, kept, show_source
+from tensorkit.kernels.cache import from_disk, from_memory, show_source
 from tensorkit.kernels.cuda.render import render_cuda
 from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.target import CUDA
@@ -42,7 +42,7 @@ class DeviceCode:
 
 
 def device_code(context: Context, launch: Launch) -> DeviceCode:
-    return kept((CUDA, launch.key), lambda: DeviceCode(context, launch))
+    return from_memory((CUDA, launch.key), lambda: DeviceCode(context, launch))
 
 
 def _image(context: Context, source: str) -> bytes:
@@ -52,7 +52,7 @@ def _image(context: Context, source: str) -> bytes:
     architecture = f"{'sm' if known == context.capability else 'compute'}_{known}"
     options = (f"-arch={architecture}", *NVRTC_OPTIONS)
     description = f"{options}\n{nvrtc.getVersion()}\n{source}"
-    return cached(description, lambda: run_nvrtc(nvrtc, source, options)[0])
+    return from_disk(description, lambda: run_nvrtc(nvrtc, source, options)[0])
 
 
 def run_nvrtc(nvrtc: Any, source: str, options: Sequence[str]) -> tuple[bytes, str]:
