@@ -225,7 +225,7 @@ def _on_gpu(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
 def _in_c(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
     """Little code and little stack, with sums side by side for the C compiler to vectorise."""
     operands = a, b, bound.sources, bound.results, bound.numbers
-    unroll = min(16, 1 << max(b.shape[-1].bit_length() - 1, 0))
+    unroll = min(8, 1 << (max(b.shape[-1] - 1, 0) // 8).bit_length())
     depth = _depth(a.shape[-1])
     yield multiply_rows(MOST_TASK_ROWS, depth, *operands, recipe=bound.recipe, unroll=unroll)
 

@@ -59,7 +59,7 @@ class Target:
 
 
 CUDA = Target("cuda", vector_bytes=128, registers=32)
-C99 = Target("c99", vector_bytes=4, registers=16)
+C99 = Target("c99", vector_bytes=32, registers=16)
 
 
 def scheduled_target() -> Target:
