@@ -3,6 +3,7 @@
 An extent is a pair, with a size for each of two calls, and `axes` are a shape made of such pairs.
 """
 
+import itertools
 import math
 import random
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from tests.fuzz.references import ARITY, REFERENCES
 from tests.fuzz.stepwise import SYMBOLS, Run
 
 OPERATORS = (*REFERENCES, "scan")
+FIRST_SEEDS = range(math.ceil(len(OPERATORS) / 2))
 ONE = 1, 1
 _SIZES = {
     (0,): 1,
@@ -37,6 +39,18 @@ _FLAT = """equal not_equal greater less greater_equal less_equal eq neq gt lt ge
 negate bitwise_and bitwise_or bitwise_xor invert sgn floor ceil round bump relu_back prelu_back"""
 _WEIGHTS |= dict.fromkeys(_FLAT.split(), 0.35)
 
+# Faults lie where a few kinds of operator meet again and again, so most programs keep to a few.
+_BASICS = "add", "mul", "sub", "max", "tanh"
+_FAMILIES = (
+    ("sum_reduce", "max_reduce", "mean", "softmax"),
+    _REDUCTIONS + _SOFTMAXES,
+    ("matmul",),
+    ("index", "T", "reshape", "transpose"),
+    ("concatenate", "index"),
+    ("take", "cast", "if_then_else"),
+    ("scan", "matmul"),
+)
+
 
 class Value(NamedTuple):
     code: str
@@ -58,7 +72,8 @@ class _Builder:
 
     def __init__(self, seed, is_gradient):
         self.random, self.is_gradient = random.Random(seed), is_gradient
-        self.inputs, self.lines, self.values, self.depth = {}, [], [], 0
+        self.inputs, self.lines, self.values, self.is_in_cell = {}, [], [], False
+        self.serials = itertools.count()
         self.runs = Run(is_eager=False), Run(is_eager=False)
         self.scopes = [dict(run.namespace) for run in self.runs]
         is_large = self.chance(0.25)
@@ -67,6 +82,10 @@ class _Builder:
         self.extents += [(self.pick(_LONG), self.pick(_LONG))] * (2 * is_large)
         self.dtype = self.pick(FLOATS[:2] * 3 + (FLOATS if is_gradient else tk.DTYPES))
         self.mixing = self.pick([0, 0.15, 0.6])
+        some = sum(
+            self.random.sample(_FAMILIES, self.pick([1, 2, 2, 3])), _BASICS[: self.pick([2, 5])]
+        )
+        self.operators = some if self.chance(0.6) else OPERATORS
         self.kinds = ["normal"] * 3 + ["positive", "ties"]
         self.kinds += ["extreme"] * 3 * (not is_gradient and self.chance(0.3))
 
@@ -304,33 +323,42 @@ class _Builder:
         series = self.existing(lambda x: len(x.axes) > 1 and max(x.axes[1]) < 18)
         series = series or self.new(self.axes(1, 130) + self.axes(1, 9) + self.axes(1, 33))
         batch, steps, *rest = series.axes
-        state = self.shaped((batch, *rest))
+        states = [self.shaped((batch, *rest)) for _ in range(self.pick([1, 1, 2]))]
+        initial = f"({''.join(f'{x.code}, ' for x in states)})"
         options = self.flags("reverse")
         options |= {"lengths": self.counts([batch], steps)} if self.chance(0.4) else {}
         for scope in self.scopes:
-            scope["state"], scope["x"] = eval(f"{state.code}, {series.code}[:, 0]", scope)
-        outer, self.depth = list(self.values), 1
-        self.values += [state._replace(code="state"), Value("x", series.dtype, state.axes)]
+            scope["s"] = eval(initial, scope)
+            scope["x"] = scope["tk"].cast(scope["s"][0], series.dtype)
+        outer, self.is_in_cell = list(self.values), True
+        self.values += [x._replace(code=f"s[{i}]") for i, x in enumerate(states)]
+        self.values.append(Value("x", series.dtype, states[0].axes))
         try:
-            self.values.append(self.evaluated(f"(state {self.pick('+*')} x)"))
+            self.values.append(self.evaluated(f"(s[0] {self.pick('+*')} x)"))
             for _ in range(self.random.randint(1, 4)):
                 self.add(self.any_operator())
-            inner = [x for x in self.values if x not in outer]
+            inner = [x for x in self.values if x not in outer or self.chance(0.1)]
         finally:
-            self.values, self.depth = outer, 0
-        after = [x for x in inner if x.axes == state.axes][-1].code
-        after = _spelled("cast", after if self.chance(0.5) else f"Ops.tanh({after})", "{!r}")
-        output = [x for x in inner if x.axes[:1] == (batch,)][-self.pick([1, 1, 2])].code
-        cell = f"lambda state, x: ({after.format(state.dtype)}, {output})"
-        return _spelled(name, cell, state.code, series.code, **options)
+            self.values, self.is_in_cell = outer, False
+
+        def chosen(fits):
+            found = [x for x in inner if fits(x)]
+            return found[-1] if self.chance(0.6) else self.pick(found)
+
+        def following(state):
+            new = chosen(lambda x: x.axes == state.axes)
+            if new.dtype == state.dtype and self.chance(0.6):
+                return new.code
+            return _spelled("cast", f"Ops.tanh({new.code})", repr(state.dtype))
+
+        after = "".join(f"{following(x)}, " for x in states)
+        cell = f"lambda s, x: (({after}), {chosen(lambda x: x.axes[:1] == (batch,)).code})"
+        return _spelled(name, cell, initial, series.code, **options), len(states)
 
     def any_operator(self):
-        while True:
-            (name,) = self.random.choices(list(_WEIGHTS), list(_WEIGHTS.values()))
-            if not (self.is_gradient and "backprop" in name) and not (
-                self.depth and name == "scan"
-            ):
-                return name
+        names = [x for x in self.operators if not (self.is_gradient and "backprop" in x)]
+        names = [x for x in names if not (self.is_in_cell and x == "scan")]
+        return self.random.choices(names, [_WEIGHTS[x] for x in names])[0]
 
     def recipe(self, name):
         if name in ARITY or name in _REDUCTIONS + _SOFTMAXES:
@@ -347,9 +375,9 @@ class _Builder:
             raise ValueError("too large")
         return Value(code, first.dtype, axes)
 
-    def assign(self, code, count=1):
-        names = [f"v{2 * len(self.lines) + i}" for i in range(count)]
-        line = f"{', '.join(names)} = {code}"
+    def assign(self, code, states=0):
+        names = [f"v{next(self.serials)}" for _ in range(1 + states)]
+        line = f"[{', '.join(names[:-1])}], " * bool(states) + f"{names[-1]} = {code}"
         for scope in self.scopes:
             exec(line, scope)
         self.values += [self.described(x, *(scope[x] for scope in self.scopes)) for x in names]
@@ -361,9 +389,9 @@ class _Builder:
             before = list(self.values)
             try:
                 code = self.recipe(name)(name)
-                if self.depth:
+                if self.is_in_cell:
                     return self.values.append(self.evaluated(code))
-                return self.assign(code, 1 + (name == "scan"))
+                return self.assign(*code) if name == "scan" else self.assign(code)
             except (ValueError, IndexError, RuntimeError):
                 self.values = before
                 if self.chance(0.3):
@@ -391,11 +419,11 @@ class _Builder:
 
 
 def generate(seed):
-    """Consecutive seeds go through `OPERATORS`, two each, and add others at random."""
-    names = [OPERATORS[(seed + i * (len(OPERATORS) + 1) // 2) % len(OPERATORS)] for i in (0, 1)]
+    """The `FIRST_SEEDS` share out all `OPERATORS`, and add others at random."""
+    names = list(OPERATORS[seed :: len(FIRST_SEEDS)]) if seed in FIRST_SEEDS else []
     is_gradient = seed % 3 == 2 and not any("backprop" in name for name in names)
     builder = _Builder(seed, is_gradient)
-    names += [builder.any_operator() for _ in range(builder.pick([1, 2, 3, 4, 6, 9]))]
+    names += [builder.any_operator() for _ in range(builder.pick([2, 3, 4, 5, 7, 10]) - len(names))]
     for name in builder.random.sample(names, len(names)):
         builder.add(name)
     read = {name for line in builder.lines for name in names_in(line.partition(" = ")[2])}

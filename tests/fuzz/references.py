@@ -291,7 +291,7 @@ def _matmul(a, b):
 def _attention(query, key, value, causal=False, lengths=None, key_lengths=None, mask=None):
     dtype = _float_of(_common(query, key, value))
     q, k, v = (x.data.double().transpose(1, 2) for x in (query, key, value))
-    require(q.shape[-1] and v.shape[-1])
+    require(all(k.shape[2:]) and v.shape[-1])
     i, j = torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2])
     if key_lengths is None and len(i) == len(j):
         key_lengths = lengths

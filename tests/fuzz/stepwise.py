@@ -219,6 +219,8 @@ class Run:
         flat, shown, outputs = pick("reshape", series, batch * steps, *rest), state, {}
 
         def where_real(step, new, old):
+            if isinstance(new, tuple):
+                return tuple(where_real(step, *pair) for pair in zip(new, old, strict=True))
             is_real = (step < ends).reshape(batch, *[1] * (len(new.shape) - 1))
             return pick("if_then_else", self.lifted(is_real), new, old)
 

@@ -1,7 +1,6 @@
 """Random programs: compiled against eager, eager against float64, on two threads and on CUDA."""
 
 import dataclasses
-import math
 
 import pytest
 
@@ -11,13 +10,12 @@ from tensorkit.graph import gradient, lowering
 from tensorkit.operators.methods import METHODS
 from tests.fuzz import references
 from tests.fuzz.comparison import check, script, shrunk
-from tests.fuzz.generation import OPERATORS, generate
+from tests.fuzz.generation import FIRST_SEEDS, generate
 from tests.fuzz.programs import INPUT_LAYOUTS, LAYOUTS, Input, Program
 from tests.fuzz.stepwise import Run
 
-SEEDS = range(math.ceil(len(OPERATORS) / 2))
 # Each kernel takes the stand-in most of a second.
-SEEDS_ON_CUDA = range(0, len(SEEDS), 12)
+SEEDS_ON_CUDA = range(0, len(FIRST_SEEDS), 12)
 EXCUSED = {
     "They run the programs": "value_and_grad",
     "It is `value_and_grad` without the value": "grad",
@@ -35,7 +33,7 @@ def pytest_generate_tests(metafunc):
         first, _, stop = (metafunc.config.option.programs or "").partition(":")
         chosen = first and range(int(first), int(stop or int(first) + 1))
         is_cuda = "cuda" in metafunc.fixturenames
-        metafunc.parametrize("seed", chosen or (SEEDS_ON_CUDA if is_cuda else SEEDS))
+        metafunc.parametrize("seed", chosen or (SEEDS_ON_CUDA if is_cuda else FIRST_SEEDS))
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +65,7 @@ def test_a_random_program_on_cuda(cuda, seed):
 
 
 def test_the_short_run_has_every_operator_dtype_and_layout():
-    run, programs = Run(is_eager=False), list(map(generate, SEEDS))
+    run, programs = Run(is_eager=False), list(map(generate, FIRST_SEEDS))
     for program in programs:
         run.results(program, 0)
     public = [name for name in tk.__all__ if not tk._MODULE_OF[name].startswith("core.")]
