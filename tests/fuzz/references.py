@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from tests.fuzz.programs import FLOATS
+from tests.operators.series import spans_of
 
 
 @dataclass
@@ -143,7 +144,9 @@ _BITWISE = {
     "invert": torch.bitwise_not,
 }
 _UNARY = {
-    **{name: getattr(torch, name) for name in ("sqrt", "abs", "neg", "relu")},
+    **{name: getattr(torch, name) for name in ("abs", "neg", "relu")},
+    # PyTorch's own is not correctly rounded.
+    "sqrt": lambda x: with_values(x.sqrt(), _by_numpy(np.sqrt, x)),
     "floor": lambda x: x.detach().floor(),
     "ceil": lambda x: x.detach().ceil(),
     "copy": torch.clone,
@@ -430,23 +433,22 @@ def _logarithm(data, channels, degree, basis):
 def _signature(
     path, degree, lengths=None, prefixes=False, window=0, step=1, dyadic=0, basis=None, **flags
 ):
+    has_parts = prefixes or window or dyadic
+
     def of_paths(paths):
         whole, start = _transformed(paths, **flags), int(flags.get("basepoint", False))
         segments, copies = paths.shape[-2] - 1 + start, 1 + flags.get("lead_lag", False)
-        spans = [(0, segments)]
-        if prefixes:
-            spans = [(0, i) for i in range(start, segments + 1)]
-        elif window:
-            spans = [(i, i + window - 1) for i in range(0, segments + 2 - window, step)]
-        elif dyadic:
-            parts = [(i, 2**level) for level in range(dyadic) for i in range(2**level)]
-            spans = [(i * segments // n, (i + 1) * segments // n) for i, n in parts]
+        spans = (
+            spans_of(segments, start, prefixes, window, step, dyadic)
+            if has_parts
+            else [(0, segments)]
+        )
         # A path that waits at its ends has the same signature.
         ends = copies * torch.tensor(spans, dtype=torch.int64).reshape(-1, 2)
         points = torch.arange(whole.shape[-2]).clamp(ends[:, :1], ends[:, 1:])
         data = _plain_signature(whole[..., points, :], degree)
         data = _logarithm(data, whole.shape[-1], degree, basis) if basis else data
-        return data if prefixes or window or dyadic else data[..., 0, :]
+        return data if has_parts else data[..., 0, :]
 
     data, dtype = _each_alone(of_paths, path.data.double(), lengths), _float_of(path.dtype)
     whole = _transformed(path.data.double(), **flags)

@@ -67,20 +67,24 @@ def transformed(path, time_aug=False, lead_lag=False, end_time=1.0, basepoint=Fa
     return path
 
 
+def spans_of(segments, start, prefixes, window, step, dyadic):
+    """The first and the last point of each part. The path's own points begin at `start`."""
+    if prefixes:
+        return [(0, i) for i in range(start, segments + 1)]
+    if window:
+        return [(i, i + window - 1) for i in range(0, segments + 2 - window, step)]
+    parts = [(i, 2**level) for level in range(dyadic) for i in range(2**level)]
+    return [(i * segments // n, (i + 1) * segments // n) for i, n in parts]
+
+
 def signature(path, degree, *, prefixes=False, window=None, step=1, dyadic=None, **flags):
     """Takes the signature of each part from a slice of the transformed path."""
     path = path.astype(np.result_type(path, np.float64))
     whole, start = transformed(path, **flags), int(flags.get("basepoint", False))
     segments, copies = path.shape[-2] - 1 + start, 1 + flags.get("lead_lag", False)
-    if prefixes:
-        spans = [(0, i) for i in range(start, segments + 1)]
-    elif window:
-        spans = [(i, i + window - 1) for i in range(0, segments + 2 - window, step)]
-    elif dyadic:
-        parts = [(i, 2**level) for level in range(dyadic) for i in range(2**level)]
-        spans = [(i * segments // n, (i + 1) * segments // n) for i, n in parts]
-    else:
+    if not (prefixes or window or dyadic):
         return plain_signature(whole, degree)
+    spans = spans_of(segments, start, prefixes, window, step, dyadic)
     slices = [whole[..., copies * a : copies * b + 1, :] for a, b in [(0, 0), *spans]]
     return np.stack([plain_signature(each, degree) for each in slices], -2)[..., 1:, :]
 
