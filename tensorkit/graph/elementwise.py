@@ -3,49 +3,33 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 from tensorkit.core.alignment import align_up
 from tensorkit.core.dtypes import computing_dtype
-from tensorkit.functional.basic import at_most, operation_count
+from tensorkit.functional.basic import at_most
 from tensorkit.functional.expression import Expr, Scalar, select
-from tensorkit.graph.fusion import CHEAP
-from tensorkit.graph.recipe import Bound, Evaluator, Instruction, Loader, Recipe, loader_at
+from tensorkit.graph.mapping import choose_unroll, lanes_for, store_results, sweep
+from tensorkit.graph.recipe import Bound, Evaluator, Instruction, Recipe, loader_at
+from tensorkit.graph.short_rows import has_short_rows, in_short_rows
 from tensorkit.kernels.cells import cells
 from tensorkit.kernels.kernel import Launch, kernel
 from tensorkit.kernels.language import Builder, Tensor, pieces
 from tensorkit.kernels.operand import Operand, merge_axes
-from tensorkit.kernels.target import scheduled_device, scheduled_target
+from tensorkit.kernels.target import scheduled_device
 
-__all__ = [
-    "by_stride",
-    "choose_unroll",
-    "copy",
-    "elementwise",
-    "has_short_rows",
-    "row_loader",
-    "store_results",
-]
+__all__ = ["by_stride", "copy", "elementwise"]
 
 # Past this many bytes a kernel's output would leave the caches before anything read it.
 _STREAM_FROM = 24 << 20
 _TILE = 32, 128
 _MAX_TILED = 4
-_SHORT_ROW, _MANY_ROWS = 64, 2048
-# The rows of a strip, and the longest row that leaves most lanes idle.
-_STRIP, _IDLE = 32, 4
 # No target has more lanes, so a tile this large always holds a whole square of them.
 _SMALLEST_TILED = 32
 # What a warp of a GPU takes, in elements: one batch of loads at least, and few enough to spread.
 _GPU_PIECE = 256, 1024
 _GPU_TILE_LANES = 128
-
-
-def has_short_rows(shape: Sequence[int]) -> bool:
-    """Whether the last axis is too short for a task on a CPU, often enough to repay a kernel."""
-    is_many = len(shape) > 1 and shape[-2] >= _STRIP and math.prod(shape[:-1]) >= _MANY_ROWS
-    return is_many and 0 < shape[-1] < _SHORT_ROW and scheduled_target().is_native
 
 
 def by_stride(operand: Operand, axes: Sequence[int]) -> list[int]:
@@ -55,49 +39,6 @@ def by_stride(operand: Operand, axes: Sequence[int]) -> list[int]:
 
 def _should_stream(results: Sequence[Operand], total_bytes: int) -> bool:
     return total_bytes >= _STREAM_FROM and all(r.storage and r.storage.is_cold for r in results)
-
-
-def choose_unroll(k: Builder, recipe: Recipe) -> int:
-    """Enough independent vectors to hide latency, but not so many that compiling takes long."""
-    if not k.target.is_native:
-        return 1
-    count = operation_count(recipe.outline())
-    return 4 if count <= 120 else 2 if count <= 400 else 1
-
-
-def row_loader(sources: Sequence[Tensor]) -> Callable[[Expr], Loader]:
-    """For vectors `sources`: from an index to a loader. What is broadcast is read once, here."""
-    shared = {i: each[0] for i, each in enumerate(sources) if each.strides[-1].is_constant(0)}
-    return lambda index: lambda i: shared[i] if i in shared else sources[i][index]
-
-
-def store_results(
-    k: Builder, recipe: Recipe, evaluate: Evaluator, results: Sequence[Tensor], index: Any
-) -> None:
-    """Computes all before storing any, so that a result may take the place of a source."""
-    for condition in evaluate(recipe.checks):
-        k.refuse(condition)
-    for result, value in zip(results, evaluate(recipe.results), strict=True):
-        result[index] = value
-
-
-def _sweep(
-    k: Builder,
-    recipe: Recipe,
-    sources: Sequence[Tensor],
-    results: Sequence[Tensor],
-    numbers: Sequence[Expr],
-    span: tuple[Expr, Expr],
-) -> None:
-    loader = row_loader(sources)
-    for i in k.lanes(*span):
-        store_results(k, recipe, Evaluator(recipe, numbers, loader(i)), results, i)
-
-
-def _lanes(k: Builder, recipe: Recipe, tensors: Sequence[Tensor]) -> int:
-    """Python numbers arrive in 64 bits but are converted once, so they do not set the width."""
-    moving = [each.dtype for each in tensors if not each.strides[-1].is_constant(0)]
-    return k.target.lanes(*moving, *(each.dtype for each in recipe.instructions[-1:]))
 
 
 @kernel
@@ -112,50 +53,12 @@ def map_rows(
     *,
     recipe: Recipe,
 ) -> None:
-    lanes, unroll = _lanes(k, recipe, sources + results), choose_unroll(k, recipe)
+    lanes, unroll = lanes_for(k, recipe, sources + results), choose_unroll(k, recipe)
     for *row, part in k.tasks(*shape[:-1], pieces(shape[-1], piece), lanes=lanes, unroll=unroll):
         start = part * piece
         rows = [each.row(*row) for each in sources]
         targets = [each.row(*row).streaming(stream) for each in results]
-        _sweep(k, recipe, rows, targets, numbers, (start, at_most(start + piece, shape[-1])))
-
-
-@kernel
-def map_strips(
-    k: Builder,
-    sources: list[Tensor],
-    results: list[Tensor],
-    numbers: list[Expr],
-    shape: tuple[Expr, ...],
-    block: tuple[Expr, Expr],
-    *,
-    recipe: Recipe,
-) -> None:
-    """For many short rows on a CPU. The lanes go down a `block` of the last two axes with one mask,
-    which a loop along each row would set up anew."""
-    lanes = _lanes(k, recipe, sources + results)
-    for *outer, down, across in k.tasks(*shape[:-2], *map(pieces, shape[-2:], block), lanes=lanes):
-        top, left = down * block[0], across * block[1]
-        for column in k.lanes(left, at_most(left + block[1], shape[-1])):
-            for row in k.range(top, at_most(top + block[0], shape[-2])):
-                index = *outer, row, column
-                evaluate = Evaluator(recipe, numbers, loader_at(sources, index))
-                store_results(k, recipe, evaluate, results, index)
-
-
-def _in_strips(
-    bound: Bound, sources: list[Operand], results: list[Operand], shape: tuple[int, ...]
-) -> Launch:
-    """The lanes lie along the rows, unless they would gather under a mask or mostly idle."""
-    recipe, (*outer, height, width) = bound.recipe, shape
-    is_dear = width <= _IDLE and sum(map(recipe.cost, range(len(recipe.instructions)))) > CHEAP
-    if not (is_dear or any(each.strides[-1] not in (0, 1) for each in sources + results)):
-        return map_strips(sources, results, bound.numbers, shape, (_STRIP, width), recipe=recipe)
-    sources, results = ([each.swapped() for each in role] for role in (sources, results))
-    block = width, _STRIP * 4
-    return map_strips(
-        sources, results, bound.numbers, (*outer, width, height), block, recipe=recipe
-    )
+        sweep(k, recipe, rows, targets, numbers, (start, at_most(start + piece, shape[-1])))
 
 
 def _sweep_cells(
@@ -237,7 +140,7 @@ def map_tiles(
     """As `map_rows`, where the sources listed in `transposed` come with their last axes swapped."""
     is_gpu = k.target.is_gpu
     tile = (_SMALLEST_TILED,) * 2 if is_gpu else _TILE
-    lanes = _GPU_TILE_LANES if is_gpu else _lanes(k, recipe, sources + results)
+    lanes = _GPU_TILE_LANES if is_gpu else lanes_for(k, recipe, sources + results)
     for *outer, down, across in k.tasks(*shape[:-2], *map(pieces, shape[-2:], tile), lanes=lanes):
         first = down * tile[0], across * tile[1]
         end = [at_most(first[axis] + tile[axis], shape[axis - 2]) for axis in (0, 1)]
@@ -255,7 +158,7 @@ def map_tiles(
                 _sweep_cells(k, recipe, windows[0], windows[1], numbers, tile)
         for row in k.range(first[0], bottom):
             rows = [[each.row(row) for each in role] for role in (matrices, targets)]
-            _sweep(k, recipe, rows[0], rows[1], numbers, (first[1], end[1]))
+            sweep(k, recipe, rows[0], rows[1], numbers, (first[1], end[1]))
 
 
 def _along_rows(
@@ -263,7 +166,7 @@ def _along_rows(
 ) -> Launch:
     size, arguments = math.prod(shape), (sources, results, bound.numbers, shape)
     if has_short_rows(shape):
-        return _in_strips(bound, sources, results, shape)
+        return in_short_rows(replace(bound, sources=sources, results=results), shape)
     if scheduled_device() == "cpu":
         nbytes = sum(each.nbytes for each in sources + results if all(each.strides))
         piece = min(max(align_up(size // 16, 256), 1024), 32768)

@@ -100,7 +100,7 @@ def _of_input(node: Node, index: int, grad: Value) -> Value | None:
         return _of_factor(node, index, grad)
     assert isinstance(node, Reduce)
     grad = primitives.spread(grad, source.shape, node.axes)
-    if node.reducer is SUM:
+    if node.reducer.adds:
         return primitives.broadcast(grad, source.shape)
     # The largest or smallest elements share the gradient equally.
     extreme = primitives.spread(Value(node), source.shape, node.axes)

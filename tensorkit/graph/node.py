@@ -20,6 +20,7 @@ __all__ = [
     "IDENTITY",
     "MAX",
     "MIN",
+    "NARROW_SUM",
     "SUM",
     "Argument",
     "Call",
@@ -50,6 +51,10 @@ class Reducer:
     accumulator: Callable[[str], str]
     neutral: Callable[[str], float]
 
+    @property
+    def adds(self) -> bool:
+        return self.combine is Expr.__add__
+
 
 def _extreme(end: int) -> Callable[[str], float]:
     return lambda name: (-math.inf, math.inf)[end] if name in FLOATS else INTEGER_RANGE[name][end]
@@ -59,6 +64,8 @@ def _extreme(end: int) -> Callable[[str], float]:
 SUM = Reducer(
     "sum", Expr.__add__, lambda name: "float64" if name in FLOATS else "int64", lambda _: 0
 )
+# As a product sums, in its own dtype. Widening would take more time than reading the terms.
+NARROW_SUM = Reducer("narrow_sum", Expr.__add__, computing_dtype, lambda _: 0)
 MAX = Reducer("max", basic.maximum, computing_dtype, _extreme(0))
 MIN = Reducer("min", basic.minimum, computing_dtype, _extreme(-1))
 

@@ -127,10 +127,12 @@ def _terms(a: Value, b: Value, dtype: str) -> Value:
     return apply(FORMULAS["mul"], convert(a, working), convert(b, working))
 
 
-def dot(a: Value, b: Value, axis: int, dtype: str, keepdims: bool) -> Value:
+def dot(
+    a: Value, b: Value, axis: int, dtype: str, keepdims: bool, reducer: nodes.Reducer = nodes.SUM
+) -> Value:
     """The sum of `a * b` along `axis`. One pass over a matrix is the best that a vector allows."""
     terms = _terms(a, b, dtype)
-    return fold(nodes.SUM, terms, [axis % terms.ndim], dtype, keepdims)
+    return fold(reducer, terms, [axis % terms.ndim], dtype, keepdims)
 
 
 def multiply(a: Value, b: Value, dtype: str) -> Value:

@@ -22,6 +22,7 @@ from tensorkit.graph.product_kernels import (
     multiply_panels,
     multiply_rows,
     multiply_slices,
+    multiply_stacks,
     pack_panels,
 )
 from tensorkit.graph.recipe import Bound, Instruction, Recipe
@@ -41,6 +42,9 @@ _SHARED_FROM = 120_000
 # A product with so many terms, and a result no larger than this, is cut into shares of its terms.
 _SHARED_TERMS, _LARGEST_SHARED, _SHARES = 1024, (256, 1024), 4
 _ALL_TERMS = 1 << 62
+_LOW_TILE = 4
+# A stack of so many matrices, with no side above this, is not worth packing.
+_STACK, _SMALL_SIDE = 16, 12
 # In multiplications. Up to here a product on a GPU is bound by latency, and fusing it gains most.
 LARGEST_FUSED_ON_GPU = 1 << 25
 
@@ -96,7 +100,7 @@ def _unfused(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
 def _is_better_apart(bound: Bound, lanes: int) -> bool:
     """Whether the work after a product would be one straight run through memory on its own, and
     gain by that: it writes several tensors, as an optimizer does, or is dear and wastes lanes."""
-    cost = sum(map(bound.recipe.cost, range(len(bound.recipe.instructions))))
+    cost = bound.recipe.total_cost()
     if len(bound.results) == 1 and not (cost > CHEAP and bound.results[0].shape[-1] % lanes):
         return False
     return merge_axes([*bound.results, *bound.sources], [range(bound.results[0].ndim)])[0].ndim == 1
@@ -125,15 +129,21 @@ def packed(b: Operand, dtype: str) -> tuple[Launch, Panels]:
     return pack_panels(source, panels, span=span, is_swapped=is_swapped), panels
 
 
-def _rows(vectors: int) -> int:
-    return min(8, (running_target().registers - 4) // vectors)
+def _rows(vectors: int, height: int) -> int:
+    """The rows of a tile: as many as the registers hold, unless too many would be spare."""
+    most = min(8, (running_target().registers - 4) // vectors)
+    return _LOW_TILE if 9 * align_up(height, _LOW_TILE) < 8 * -(-height // most) * most else most
 
 
 def _with_panels(a: Operand, b: Panels, bound: Bound) -> Launch:
     vectors = b.shape[-1] // running_target().lanes(b.dtype)
     block, depth = (MOST_TASK_ROWS, b.shape[0] * b.shape[-1]), _depth(a.shape[-1])
     operands = a, b, bound.sources, bound.results, bound.numbers
-    form = {"recipe": bound.recipe, "tile": (_rows(vectors), vectors), "source": "panels"}
+    form = {
+        "recipe": bound.recipe,
+        "tile": (_rows(vectors, a.shape[-2]), vectors),
+        "source": "panels",
+    }
     return multiply_panels(block, depth, _ALL_TERMS, *operands, **form)
 
 
@@ -156,7 +166,7 @@ def _on_cpu(a: Operand, b: Operand, bound: Bound, terms: int = _ALL_TERMS) -> It
     dtype = recipe.instructions[0].dtype
     extent, lanes = a.shape[-1], running_target().lanes(dtype)
     vectors, is_alone = _vectors(width, lanes), math.prod(batch) == 1
-    span, rows, depth = lanes * vectors, _rows(vectors), _depth(extent)
+    span, rows, depth = lanes * vectors, _rows(vectors, height), _depth(extent)
     panels = -(-width // span)
     is_deep = is_alone and extent >= _SHARED_TERMS and 2 < height <= _LARGEST_SHARED[0]
     if is_deep and 0 < width <= _LARGEST_SHARED[1] and dtype == computing_dtype(dtype):
@@ -164,6 +174,9 @@ def _on_cpu(a: Operand, b: Operand, bound: Bound, terms: int = _ALL_TERMS) -> It
         return
     if _is_better_apart(bound, lanes):
         yield from _unfused(a, b, bound)
+        return
+    if batch[-1] >= _STACK and max(height, extent, width) <= _SMALL_SIDE:
+        yield multiply_stacks(4 * _STACK, a, b, *rest, recipe=recipe)
         return
     if height <= 2 and b.strides[-1] == 1:
         unroll = 1 if width <= lanes else 4 if width <= 4 * lanes else 8

@@ -9,7 +9,7 @@ from typing import Any
 from tensorkit.core.dtypes import computing_dtype
 from tensorkit.functional.basic import at_least, at_most, mul_add, quotient
 from tensorkit.functional.expression import Expr, Scalar, convert, select
-from tensorkit.graph.elementwise import store_results
+from tensorkit.graph.mapping import store_results
 from tensorkit.graph.recipe import Evaluator, Recipe, loader_at
 from tensorkit.kernels.cells import cells
 from tensorkit.kernels.kernel import kernel
@@ -22,6 +22,7 @@ __all__ = [
     "multiply_panels",
     "multiply_rows",
     "multiply_slices",
+    "multiply_stacks",
     "pack_panels",
 ]
 
@@ -141,6 +142,26 @@ def multiply_columns(k: Builder, piece: Expr, *operands: Any, recipe: Recipe) ->
             job.finish(totals[column], row, column)
 
 
+@kernel
+def multiply_stacks(k: Builder, piece: Expr, *operands: Any, recipe: Recipe) -> None:
+    """For many small products, of which a task takes a `piece` under one mask, with no packing."""
+    whole = _Job(k, recipe, *operands)
+    *batches, count, height, width = whole.results[0].shape
+    rows = _ABREAST if _is_light(whole) else 1
+    for *batch, part in k.tasks(*batches, pieces(count, piece), lanes=k.target.lanes(whole.dtype)):
+        for column in k.lanes(width):
+            for number in k.range(part * piece, at_most((part + 1) * piece, count)):
+                job = whole.of_batch((*batch, number))
+                for top in k.range(0, height, rows):
+                    lines = [job.a.row(at_most(top + i, height - 1)) for i in range(rows)]
+                    tile = job.new_tile(rows, 1)
+                    for inner in k.range(job.a.shape[-1]):
+                        job.add_outer(tile, (x[inner] for x in lines), [job.b[inner, column]])
+                    for i, (total,) in enumerate(tile):
+                        with k.when(i == 0 or top + i < height):
+                            job.finish(total.value, top + i, column)
+
+
 def _joined(first: Expr, earlier: Expr, sums: Expr) -> Expr:
     return select(first > 0, earlier + sums, sums)
 
@@ -177,8 +198,7 @@ def _pack_transposed(
 def _is_light(job: _Job) -> bool:
     """Whether the work after a product is so little that each sum can have its own copy of it."""
     steps = (each.strides[-1] for each in (*job.sources, *job.results))
-    cost = sum(map(job.recipe.cost, range(len(job.recipe.instructions))))
-    return cost + len(job.sources) + len(job.results) <= _LIGHT and all(
+    return job.recipe.total_cost() + len(job.sources) + len(job.results) <= _LIGHT and all(
         x.op == "constant" for x in steps
     )
 

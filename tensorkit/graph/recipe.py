@@ -58,6 +58,9 @@ class Recipe(NamedTuple):
         dtypes = tuple(self.instructions[each].dtype for each in (*inputs, slot))
         return int(formula.cost(dtypes)) if kind == "map" else 0
 
+    def total_cost(self) -> int:
+        return sum(map(self.cost, range(len(self.instructions))))
+
     def outline(self) -> list[Expr]:
         """The value of each instruction, with a leaf for all that comes from elsewhere."""
         leaves = {

@@ -80,7 +80,7 @@ class Recurrence:
                 a, b = map(self.stack, node.inputs)
                 a, b = (swap_leading(x).as_flat_matrix() for x in (primitives.swapped(a), b))
                 return primitives.multiply(primitives.swapped(a), b, node.dtype)
-            if isinstance(node, Reduce) and node.reducer is SUM:
+            if isinstance(node, Reduce) and node.reducer.adds:
                 axes = 1, *(axis + (axis > 0) for axis in node.axes)
                 stack = swap_leading(self.stack(node.inputs[0]))
                 summed = primitives.fold(SUM, stack, axes, node.dtype, keepdims=False)

@@ -15,8 +15,9 @@ from typing import Any
 from tensorkit.core.alignment import align_up
 from tensorkit.functional.basic import at_least, at_most
 from tensorkit.functional.expression import Expr, convert
-from tensorkit.graph.elementwise import by_stride, choose_unroll, row_loader, store_results
+from tensorkit.graph.elementwise import by_stride
 from tensorkit.graph.fusion import CHEAP, LONGEST_CACHED_ROW, Group
+from tensorkit.graph.mapping import choose_unroll, row_loader, store_results
 from tensorkit.graph.node import Reducer
 from tensorkit.graph.recipe import Bound, Evaluator, Recipe, loader_at
 from tensorkit.kernels.kernel import Launch, kernel

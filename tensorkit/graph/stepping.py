@@ -141,7 +141,11 @@ class _Body:
             return node, self._is_split
         operand, has_rows = self.fixed[node], reader is None or keeps_apart(reader, index, 1)
         is_factor = isinstance(reader, Product) and index == 1 and len(reader.shape) == 2
-        is_packed = is_factor and scheduled_target().is_native and operand.size > 0
+        # A row or two go faster through the matrix as it lies.
+        is_flat = (
+            self._batch <= 2 and reader and reader.shape[0] <= 2 and operand.strides[-1:] == (1,)
+        )
+        is_packed = is_factor and not is_flat and scheduled_target().is_native and operand.size > 0
         has_rows &= self._is_split
         key = node, has_rows, reader and is_packed and reader.dtype
         if key not in self.sources and reader and is_packed:

@@ -23,6 +23,8 @@ OTHERS = {
     "transposed": lambda rows, width: whole(width, rows).T,
     "backwards": lambda rows, width: whole(rows, width)[::-1, ::-1],
     "stack": lambda rows, width: whole(3, 1, width),
+    "stack of columns": lambda rows, width: whole(2, rows, 3)[..., 1:2],
+    "row of every other": lambda rows, width: whole(2 * width, dtype=np.float16)[::2],
 }
 
 
@@ -32,6 +34,32 @@ def test_elementwise_work_leaves_the_padding_alone(other, rows, width):
     x, y = whole(rows, width), other(rows, width)
     room = np.full((*np.broadcast_shapes(x.shape, y.shape)[:-1], width + 1), 99, np.float32)
     assert np.array_equal(Ops.sub(x, y, out=room[..., :-1]), x - y) and (room[..., -1] == 99).all()
+
+
+@pytest.mark.parametrize("other", OTHERS.values(), ids=OTHERS)
+@given(st.integers(512, 9000), st.integers(2, 17))
+def test_rows_without_padding_are_taken_in_runs(other, rows, width):
+    x, y = whole(rows, width), other(rows, width)
+    expected = x - y
+    room = np.full(expected.size + 40, 99, np.float32)
+    out = room[:-40].reshape(expected.shape)
+    assert np.array_equal(Ops.sub(x, y, out=out), expected) and (room[-40:] == 99).all()
+    assert np.array_equal(Ops.lt(y, x), y < x)
+
+
+@given(st.lists(st.integers(1, 5), min_size=2, max_size=4), st.randoms(), st.integers(0, 1))
+def test_small_axes_behind_a_long_one(small, random, place):
+    x = whole(*small[:place], 530, *small[place:])
+    axes = random.sample(range(x.ndim), x.ndim)
+    assert np.array_equal(tk.transpose(x, axes), x.transpose(axes))
+
+
+@given(st.integers(16, 150), *[st.integers(2, 12)] * 3, st.booleans())
+def test_stacks_of_small_products(count, height, terms, width, is_swapped):
+    a, bias = whole(2, count, height, terms), whole(width)
+    b = whole(count, width, terms).mT if is_swapped else whole(count, terms, width)
+    assert "multiply_stacks" in _layer.explain(a, b, bias)
+    assert np.array_equal(_layer(a, b, bias), np.maximum(a @ b + bias, 0))
 
 
 @pytest.mark.parametrize("width", [2, 3, 19])
