@@ -31,6 +31,8 @@ _SHORTEST_PIECE = 1024
 _COLUMN_BLOCK = 1024
 _COLUMN_SCRATCH = 16384
 _BLOCK = 256
+# Of a piece of columns, whose partial results are then few beside its elements.
+_FEWEST_ROWS = 256
 # Up to so many elements a lane takes a whole row, by whether that needs several passes.
 _SHORT_ROW = {False: 16, True: 24}
 _LONG_ROW = 512
@@ -298,9 +300,12 @@ def _cut_for_cpu(
         return _Cut(reduce_short_rows, budget, is_across=True)
     if is_across:
         widest = min(_COLUMN_BLOCK, _COLUMN_SCRATCH // len(recipe.passes()[0]))
-        block, depth = min(align_up(kept[-1] // 4 + 1, 64), widest), 8 if kept[-1] > 64 else 256
+        # Whole rows stream best, so the columns are cut only if the rows give too few tasks.
+        blocks = -(-kept[-1] // widest) if math.prod(reduced) > 2 * _FEWEST_ROWS else 4
+        block = min(align_up(kept[-1] // blocks + 1, 64), widest)
+        depth = 8 if kept[-1] > 64 else _FEWEST_ROWS
         launch = functools.partial(reduce_columns, block, depth, widest=widest)
-        return _Cut(launch, max(256, budget // max(1, min(block, kept[-1]))), is_across=True)
+        return _Cut(launch, max(_FEWEST_ROWS, budget // max(1, min(block, kept[-1]))), is_across=True)
     if not group.has_passes and math.prod(kept) < 16:
         budget = min(max(align_up(math.prod(group.domain) // 16, 256), _SHORTEST_PIECE), budget)
     is_long = len(group.axes) == len(group.domain) or reduced[-1] >= _LONG_ROW
@@ -327,7 +332,8 @@ def _steps(extents: Sequence[int], budget: int) -> tuple[int, ...]:
     """Cuts `extents` into pieces of about `budget` elements, keeping the inner axes whole."""
     steps = []
     for extent in reversed(extents):
-        steps.append(max(1, min(extent, budget)))
+        count = max(1, -(-extent // max(1, budget)))
+        steps.append(max(1, min(extent, budget, align_up(-(-extent // count), 64))))
         budget //= steps[-1]
     return tuple(reversed(steps))
 

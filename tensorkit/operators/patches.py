@@ -42,8 +42,8 @@ class Field(NamedTuple):
 
 def _over_steps(k: Builder, out: Tensor, lengths: Tensor, most: Expr) -> Iterator[tuple[Expr, ...]]:
     """Each row and step of `out`, with the row's length."""
-    step = _TASK_STEPS[k.target.is_gpu]
-    for row, part in k.tasks(out.shape[0], pieces(out.shape[1], step)):
+    step, unroll = _TASK_STEPS[k.target.is_gpu], 4 if k.target.is_native else 1
+    for row, part in k.tasks(out.shape[0], pieces(out.shape[1], step), unroll=unroll):
         length = at_least(at_most(as_index(lengths[row]), most), 1)
         for t in k.range(part * step, at_most((part + 1) * step, out.shape[1])):
             yield row, t, length
