@@ -21,7 +21,7 @@ from tensorkit.nn.building import build, gather, tentatively
 from tensorkit.nn.component import Component
 from tensorkit.nn.data import example_of
 from tensorkit.nn.parameter import Parameter, Store
-from tensorkit.nn.passes import Pass, current_pass
+from tensorkit.nn.passes import Pass, current_pass, declared
 from tensorkit.nn.prediction import Predictor
 from tensorkit.nn.summary import summarize
 from tensorkit.nn.tracing import Misfit, series_input, without_padding
@@ -124,8 +124,7 @@ class Layer(Component):
         """`y`, as series with these lengths. Work on each step keeps the lengths without this."""
         if lengths is not None:
             lengths = lengths_for(lengths, y, operation=f"{type(self).__name__}.with_lengths")
-        run = current_pass.get()
-        return run.padding.declare(y, lengths) if run else y
+        return declared(y, lengths)
 
     def uniform(self, shape: ShapeLike) -> Value:
         """While training, random numbers in [0, 1) that differ at each step and each call."""
@@ -308,7 +307,9 @@ class Layer(Component):
             for name, each in tensors.items()
         }
         with Pass(self.dtype.name, values).active() as run:
-            x = series_input("apply", run, x if isinstance(x, Value) else cast(x, x.dtype), lengths)
+            x = x if isinstance(x, Value) else cast(x, x.dtype)
+            if lengths is not None:
+                x = series_input(run, x, lengths_for(lengths, x, operation="apply"))
             return without_padding(run, self(x, *others, **options))[0]
 
     def summary(self) -> str:

@@ -32,7 +32,7 @@ from tensorkit.nn.normalization import Standardize
 from tensorkit.nn.parameter import Store, read, write
 from tensorkit.nn.passes import Pass
 from tensorkit.nn.rehearsal import Rehearsal, rehearse
-from tensorkit.nn.tracing import output_of, require_finite_input, series_input
+from tensorkit.nn.tracing import check_input, output_of, series_input
 from tensorkit.operators.lengths import held, masked
 from tensorkit.operators.ops import Ops
 
@@ -88,15 +88,15 @@ class Objective:
     def _pass(
         self, operation: str, state: State, batch: Samples, clock: Any = None
     ) -> tuple[Value, Pass]:
+        lengths = check_input(operation, self.model, batch.x, batch.lengths)
         with Pass(self.dtype, state, clock).active() as run:
-            x = series_input(operation, run, batch.x, batch.lengths)
+            x = series_input(run, batch.x, lengths)
             return output_of(self.part(batch.skipped), x), run
 
     def forward(
         self, operation: str, state: State, batch: Samples, clock: Any = None
     ) -> tuple[Value, Value, Pass]:
         """The output and the target, with the checks on both. With a `clock` the model trains."""
-        require_finite_input(operation, self.model, batch.x, batch.lengths)
         output, run = self._pass(operation, state, batch, clock)
         output, y = convert(output, self.dtype), batch.y
         lengths = run.padding.lengths(output)

@@ -15,7 +15,7 @@ from tensorkit.nn.parameter import Parameter
 from tensorkit.nn.randomness import uniform
 from tensorkit.operators.scalar import cast
 
-__all__ = ["Pass", "current_pass", "watched"]
+__all__ = ["Pass", "current_pass", "declared", "watched"]
 
 current_pass: ContextVar[Pass | None] = ContextVar("current_pass", default=None)
 
@@ -24,6 +24,12 @@ def watched(name: str, function: Callable[[Any], Any], x: Any) -> Any:
     """`function(x)`, which knows no lengths even if the layer that calls it does."""
     run = current_pass.get()
     return run.padding.watched(name, function, x) if run else function(x)
+
+
+def declared(y: Any, lengths: Any) -> Any:
+    """`y`, as series with these lengths, which are known to fit it."""
+    run = current_pass.get()
+    return run.padding.declare(y, lengths) if run else y
 
 
 @dataclass(eq=False)

@@ -20,7 +20,7 @@ from tensorkit.nn.component import Revision
 from tensorkit.nn.data import as_series, items_of, not_finite
 from tensorkit.nn.passes import Pass
 from tensorkit.nn.rehearsal import rehearse
-from tensorkit.nn.tracing import output_of, require_finite_input, series_input, without_padding
+from tensorkit.nn.tracing import check_input, output_of, series_input, without_padding
 from tensorkit.operators.ragged import as_lengths, is_listed, over_series, series_of
 
 if TYPE_CHECKING:
@@ -33,9 +33,9 @@ def inference(
     model: Layer, state: Mapping[Any, Value], x: Value, lengths: Value | None = None
 ) -> list[Value]:
     """In a trace, the output and any lengths that it has. `state` has each parameter's value."""
-    require_finite_input("predict", model, x, lengths)
+    lengths = check_input("predict", model, x, lengths)
     with Pass(model.dtype.name, state).active() as run:
-        output = output_of(model, series_input("predict", run, x, lengths))
+        output = output_of(model, series_input(run, x, lengths))
         return [each for each in without_padding(run, output) if each is not None]
 
 
@@ -51,7 +51,7 @@ class Predictor:
         self._rows: dict[Hashable, int] = {}
 
     def _require_finite(self, state: Any, x: Value, lengths: Value | None = None) -> Any:
-        require_finite_input("predict", self._model, x, lengths)
+        check_input("predict", self._model, x, lengths)
         return [], {}
 
     def _forward(self, state: Mapping[Any, Value], x: Value, lengths: Value | None = None) -> Any:

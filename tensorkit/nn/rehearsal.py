@@ -100,7 +100,7 @@ def _traced(model: Layer, like: Any, is_training: bool, has_lengths: bool) -> Re
         with Pass(model.dtype.name, {}, clock, is_building=True).active() as run:
             lengths = placeholder(spec.shape[:1], "int32") if has_lengths else None
             x = placeholder(spec.shape, spec.dtype_name)
-            output = output_of(model, series_input("build", run, x, lengths))
+            output = output_of(model, series_input(run, x, lengths))
     return Rehearsal(
         {layer: _visit(layer, run) for layer in run.inputs if layer in run.outputs},
         _sample(output),

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from tensorkit.graph.trace import Value
 from tensorkit.nn.data import require_finite
 from tensorkit.nn.passes import Pass
-from tensorkit.operators.lengths import checked_lengths, held, lengths_for, masked
+from tensorkit.operators.lengths import checked_lengths, held, masked
 
 if TYPE_CHECKING:
     from tensorkit.nn.layer import Layer
 
-__all__ = ["Misfit", "output_of", "require_finite_input", "series_input", "without_padding"]
+__all__ = ["Misfit", "check_input", "output_of", "series_input", "without_padding"]
 
 
 class Misfit(ValueError):
@@ -32,19 +32,18 @@ def _misfit(layer: Layer, shape: tuple[int, ...]) -> str:
     )
 
 
-def require_finite_input(operation: str, model: Layer, x: Value, lengths: Value | None) -> None:
-    """Makes the program raise unless `x` is finite in the dtype in which `model` takes it."""
+def check_input(operation: str, model: Layer, x: Value, lengths: Value | None) -> Value | None:
+    """Makes the program raise unless any `lengths` fit `x`, and its real steps are finite in the
+    dtype in which `model` takes them. Gives the lengths as int32."""
     if lengths is not None:
-        x = masked(x, checked_lengths(operation, lengths, x.shape))
+        x = masked(x, lengths := checked_lengths(operation, lengths, x.shape))
     require_finite(operation, "x", x, x.node.dtype if model.keeps_dtype else model.dtype.name)
+    return lengths
 
 
-def series_input(operation: str, run: Pass, x: Value, lengths: Any) -> Value:
-    """`x`, with padding that does no harm, and with its lengths known to the pass."""
-    if lengths is None:
-        return x
-    lengths = lengths_for(lengths, x, operation=operation)
-    return run.padding.declare(held(x, lengths), lengths)
+def series_input(run: Pass, x: Value, lengths: Value | None) -> Value:
+    """`x`, with padding that does no harm, and with its checked lengths known to the pass."""
+    return x if lengths is None else run.padding.declare(held(x, lengths), lengths)
 
 
 def without_padding(run: Pass, output: Any) -> tuple[Any, Value | None]:

@@ -8,6 +8,7 @@ from tensorkit.core.dtypes import DTypeLike
 from tensorkit.core.shape import Shape, integer
 from tensorkit.nn.layer import Layer
 from tensorkit.nn.layers import activated, as_activation, require_steps, series_channels
+from tensorkit.nn.passes import declared
 from tensorkit.operators.lengths import masked, real_steps
 from tensorkit.operators.ops import Ops
 from tensorkit.operators.patches import Field, patches
@@ -72,7 +73,7 @@ class Conv1d(Layer):
             windows.reshape(*windows.shape[:2], self.size * x.shape[2])
             @ self.weight.as_flat_matrix()
         )
-        y = self.with_lengths(y + self.bias if self.use_bias else y, lengths)
+        y = declared(y + self.bias if self.use_bias else y, lengths)
         return activated("Conv1d", self.activation, y)
 
 
@@ -95,7 +96,7 @@ class _Pool(Layer):
             series_channels(self, x.shape)
             return self._pooled(x, 1, self.lengths(x))
         windows, lengths = _windows(self, x, Field(self.size, self.stride or self.size))
-        return self.with_lengths(self._pooled(windows, 2, None), lengths)
+        return declared(self._pooled(windows, 2, None), lengths)
 
 
 class MeanPool(_Pool):
