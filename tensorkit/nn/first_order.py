@@ -24,7 +24,7 @@ from tensorkit.nn.objective import Objective, State
 from tensorkit.nn.optimizer import Clock, Epoch, Optimizer
 from tensorkit.nn.parameter import Store, read, write
 from tensorkit.nn.randomness import shuffled
-from tensorkit.nn.schedules import check_rate, rates
+from tensorkit.nn.schedules import check_rate, epoch_rates, rate_at
 from tensorkit.operators.ops import Ops
 
 __all__ = ["SGD", "Adam", "FirstOrder"]
@@ -212,7 +212,7 @@ class Descent:
     def step(self, x: Any, y: Any, weights: Any, lengths: Any) -> float:
         rate, clock = self._optimizer.learning_rate, self._clock
         if type(rate) is not float or not 0 <= rate < math.inf:
-            rate = np.asarray(rates(rate, clock.steps - clock.first_step, 1, None)).item()
+            rate = rate_at(rate, clock.steps - clock.first_step)
         inputs: tuple[Any, ...] = rate, unwrap(x), unwrap(y)
         is_plain = weights is None and lengths is None
         if not is_plain or (variant := self.routine.known(inputs)) is None:
@@ -242,15 +242,13 @@ class Descent:
         clock, count = self._clock, -(-rows.count // batch_size)
         table = storage.allocate([count], "float64", self._objective.device)
         run = self.sweep.over(rows, batch_size, table)
-        constant = None
+        steps, epochs = clock.steps - clock.first_step, clock.epochs - clock.first_epoch
+        rates, written = epoch_rates(self._optimizer.learning_rate, steps, epochs, count), None
 
         def epoch(advance: Callable[[float], None] | None) -> float:
-            nonlocal constant
-            steps, epochs = clock.steps - clock.first_step, clock.epochs - clock.first_epoch
-            found = rates(self._optimizer.learning_rate, steps, count, epochs)
-            if not (isinstance(found, float) and found == constant):
-                write(table, found)
-                constant = found if isinstance(found, float) else None
+            nonlocal written
+            if (found := next(rates)) is not written:
+                write(table, written := found)
             if shuffle:
                 write(rows.order, shuffled(rows.indices, clock.seed, clock.epochs))
             loss = run(advance) / rows.count

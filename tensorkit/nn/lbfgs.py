@@ -25,8 +25,15 @@ _TRIALS = 40
 # Wolfe's conditions: the least share of the promised fall, and the most that is left of the slope.
 _FALL, _SLOPE = 1e-4, 0.9
 
-# Weights, with the penalized loss and its gradient there.
-_Point = tuple[Array, float, Array]
+
+class _Point:
+    """`vectors` are the weights, and the gradient of the penalized `loss` there."""
+
+    __slots__ = ("gradient", "loss", "vectors", "weights")
+
+    def __init__(self, size: int) -> None:
+        self.weights, self.gradient = self.vectors = np.empty((2, size))
+        self.loss = math.nan
 
 
 class LBFGS(SecondOrder):
@@ -59,36 +66,42 @@ class _QuasiNewton(FullBatch):
     def iterations(self, rows: Rows, outputs: int) -> Epoch:
         objective, l2 = self.objective, self.optimizer.l2
         run = self._sweep.over(rows, objective.piece_rows(rows))
+        sums = self._sums.bytes.view(objective.dtype)
 
         def visit(weights: Array) -> _Point:
-            weights = self.move_to(weights)
+            point = _Point(len(weights))
+            point.weights[:] = self.move_to(weights)
             self._sums.set_zero()
-            loss = run() / rows.count
-            grad = np.divide(read(self._sums.bytes).view(objective.dtype), rows.count, dtype=float)
-            return weights, loss + self.penalty(weights), grad + l2 * weights if l2 else grad
+            point.loss = run() / rows.count + self.penalty(point.weights)
+            np.divide(read(sums), rows.count, out=point.gradient, dtype=float)
+            if l2:
+                point.gradient += l2 * point.weights
+            return point
 
         here: _Point | None = None
 
         def iterate(advance: Any) -> float:
             nonlocal here
             start = here or visit(self.weights())
-            self.stop_if_done(*start[1:])
-            here = _line_search(visit, start, self._direction(start[2]))
+            self.stop_if_done(start.loss, start.gradient)
+            here = _line_search(visit, start, self._direction(start.gradient))
             if here is None and self.memory["count"]:
                 self.memory["count"][...] = 0
-                here = _line_search(visit, start, self._direction(start[2]))
+                here = _line_search(visit, start, self._direction(start.gradient))
             if here is None:
                 raise Stop("stalled")
-            self._remember(here[0] - start[0], here[2] - start[2])
-            return here[1] - self.penalty(here[0])
+            self._remember(here.vectors - start.vectors)
+            return here.loss - self.penalty(here.weights)
 
         return iterate
 
-    def _remember(self, step: Array, change: Array) -> None:
-        if dot(step, change) > 1e-10 * math.sqrt(dot(step, step) * dot(change, change)):
+    def _remember(self, pair: Array) -> None:
+        """Keeps a step and the gradient's change over it, if they show a positive curvature."""
+        (steps, both), (_, changes) = np.einsum("ij,kj", pair, pair).tolist()
+        if both > 1e-10 * math.sqrt(steps * changes):
             count = int(self.memory["count"])
             row = count % self.optimizer.history
-            self.memory["steps"][row], self.memory["changes"][row] = step, change
+            self.memory["steps"][row], self.memory["changes"][row] = pair
             self.memory["count"][...] = count + 1
 
     def _direction(self, gradient: Array) -> Any:
@@ -102,12 +115,11 @@ def _line_search(
     visit: Callable[[Array], _Point], start: _Point, direction: Array
 ) -> _Point | None:
     """A point that meets Wolfe's weak conditions, or else a lower one. The model is left there."""
-    weights, loss, gradient = start
-    slope = dot(gradient, direction)
+    slope = dot(start.gradient, direction)
     low, high, length, best = 0.0, math.inf, 1.0, None
     for _ in range(_TRIALS if slope < 0 else 0):
-        trial = visit(weights + length * direction)
-        rise, there = trial[1] - loss, dot(trial[2], direction)
+        trial = visit(start.weights + length * direction)
+        rise, there = trial.loss - start.loss, dot(trial.gradient, direction)
         if rise <= _FALL * length * slope and math.isfinite(rise + there):
             if there >= _SLOPE * slope:
                 return trial
@@ -120,4 +132,4 @@ def _line_search(
             # The lowest point of a parabola, within bounds. NaN takes the shortest step.
             share = -slope * length / (2 * (rise - slope * length))
             length *= min(share, 0.5) if share > 0.1 else 0.1
-    return best and visit(best[0])
+    return best and visit(best.weights)

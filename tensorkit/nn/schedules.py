@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,10 @@ import numpy as np
 from tensorkit.core.arrays import Array
 from tensorkit.nn.component import Component, real
 
-__all__ = ["CosineDecay", "ExponentialDecay", "Schedule", "check_rate", "rates"]
+__all__ = ["CosineDecay", "ExponentialDecay", "Schedule", "check_rate", "epoch_rates", "rate_at"]
+
+# A schedule costs about the same for so many steps as for one.
+_STEPS_AHEAD = 512
 
 
 class Schedule(Component):
@@ -86,15 +91,26 @@ def check_rate(operation: str, rate: Any) -> Any:
     return rate if callable(rate) else real(rate, operation, "the learning rate")
 
 
-def rates(rate: Any, first: int, count: int, epoch: int | None) -> Array | float:
-    """The rates of the `count` steps from number `first`, which make up `epoch` if it is given."""
+def rate_at(rate: Any, step: int) -> float:
+    """That of one step, outside any epoch."""
     if not callable(rate):
         return real(rate, "optimizer", "the learning rate")
     if not isinstance(rate, Schedule):
-        steps = range(first, first + count)
-        return np.array([real(rate(i), "schedule", f"the rate of step {i}") for i in steps])
-    if rate.epochs and epoch is None:
+        return real(rate(step), "schedule", f"the rate of step {step}")
+    if rate.epochs:
         raise ValueError(f"step: knows no epochs, so {rate!r} must be given steps= instead")
-    offsets = np.arange(count)
-    found: Array = rate((epoch or 0) + offsets / count if rate.epochs else first + offsets)
-    return found
+    return float(np.ravel(rate(np.array([step])))[0])
+
+
+def epoch_rates(rate: Any, step: int, epoch: int, count: int) -> Iterator[Array | float]:
+    """For each epoch from this one, which starts at `step`, the rates of its `count` steps."""
+    if not callable(rate):
+        yield from itertools.repeat(rate_at(rate, step))
+    if not isinstance(rate, Schedule):
+        for first in itertools.count(step, count):
+            yield np.array([rate_at(rate, i) for i in range(first, first + count)])
+    offsets, ahead = np.arange(count), max(1, rate._is_built_in() * _STEPS_AHEAD // count)
+    for done in itertools.count(0, ahead):
+        turns = np.arange(done, done + ahead)[:, None]
+        times = epoch + turns + offsets / count if rate.epochs else step + turns * count + offsets
+        yield from np.broadcast_to(rate(times.ravel()), times.size).reshape(ahead, count)
