@@ -1,11 +1,11 @@
 """Estimators for scikit-learn: `Classifier`, `Regressor` and `SignatureFeatures`."""
 
 try:
-    from sklearn.utils.validation import validate_data  # noqa: F401
+    import sklearn  # noqa: F401
 except ImportError as error:
     raise ImportError(
-        "tensorkit.estimators: needs scikit-learn 1.6 or later; install it with "
-        "`pip install 'scikit-learn>=1.6'`, or install tensorkit with its extra 'sklearn'"
+        "tensorkit.estimators: needs scikit-learn; install it with "
+        "`pip install scikit-learn`, or install tensorkit with its extra 'sklearn'"
     ) from error
 
 from tensorkit.estimators.features import SignatureFeatures

@@ -10,10 +10,21 @@ from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from tensorkit import nn
+from tensorkit.core.arrays import Array
 from tensorkit.estimators.inputs import Reader
 from tensorkit.operators.signatures.words import lyndon_places
 
 __all__ = ["SignatureFeatures"]
+
+
+def _moments(x: Array, lengths: Array | None) -> tuple[Array, Array]:
+    """Each channel's mean and variance over the real steps. `einsum` is quick along short rows."""
+    steps = x.reshape(-1, x.shape[-1])
+    if lengths is not None:
+        steps = steps.compress((np.arange(x.shape[1]) < lengths[:, None]).ravel(), 0)
+    steps = steps.astype(np.float64)
+    steps -= (centre := np.einsum("ij->j", steps) / len(steps))
+    return centre, np.einsum("ij,ij->j", steps, steps) / len(steps)
 
 
 class SignatureFeatures(TransformerMixin, Reader):  # type: ignore[misc]
@@ -52,21 +63,28 @@ class SignatureFeatures(TransformerMixin, Reader):  # type: ignore[misc]
         return tags
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        self._fit(X)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None) -> Any:
+        """As `fit` and then `transform`, but it reads `X` once."""
+        x, lengths = self._fit(X)
+        return self.model_.predict(x, lengths=lengths)
+
+    def _fit(self, X: Any) -> tuple[Array, Array | None]:
+        """Gives the series as the model takes them, and their lengths if they are padded."""
         x, lengths = self._training_inputs(X)
         x = self._for_model(x)
         options = {n: getattr(self, n) for n in ("time_aug", "lead_lag", "basepoint", "dyadic")}
         signature = (nn.LogSignature if self.log else nn.Signature)(self.degree, **options)
         scaler = nn.Standardize()
         model = nn.Sequential(scaler, signature, dtype=x.dtype)
-        model.to(self.device).build(x)
+        model.build(x).to(self.device)
         if self.standardize:
-            steps = x if lengths is None else x[np.arange(x.shape[1]) < lengths[:, None]]
-            steps = steps.reshape(-1, x.shape[-1])
-            moments = steps.mean(0, np.float64), steps.var(0, np.float64)
-            scaler.adopt(*moments, x.dtype.name, scaler.FROM_FIT)
+            scaler.adopt(*_moments(x, lengths), x.dtype.name, scaler.FROM_FIT)
         model._columns = self._names if self._rank == 3 else None
         self.model_ = model
-        return self
+        return x, lengths
 
     def transform(self, X: Any) -> Any:
         """A row for each series, in the dtype of the data that it was fitted on."""

@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from tensorkit.core.arrays import Array
-from tensorkit.nn.data import column_names, in_order, items_of, not_finite
+from tensorkit.nn.data import arrays_of, column_names, in_order, not_finite
 from tensorkit.operators.ragged import padded, series_of
 
 __all__ = ["Reader"]
@@ -80,7 +80,7 @@ class Reader(BaseEstimator):  # type: ignore[misc]
         x: Any
         if items := series_of(operation, given, None, 2 - self._has_tokens):
             names = names or column_names(items[0])
-            x = items_of(operation, "X", given, None, names)
+            x = arrays_of(operation, "X", items, names)
             rank, table = 1 + x[0].ndim, in_order(operation, items[0], names)
         else:
             table = given = in_order(operation, given, names)

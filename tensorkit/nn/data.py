@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,7 @@ from tensorkit.operators.ragged import is_listed, padded, series_of
 
 __all__ = [
     "Samples",
+    "arrays_of",
     "as_data",
     "as_samples",
     "as_series",
@@ -39,6 +41,7 @@ __all__ = [
 ]
 
 _FLOATS = {np.dtype("float32"), np.dtype("float64")}
+_DTYPE = operator.attrgetter("dtype")
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +73,6 @@ class Samples:
 
 def as_data(operation: str, name: str, given: Any) -> Array:
     """An array that kernels can read, which is not a copy if tensorkit has its dtype."""
-    # A list may hold thousands of short series.
     is_plain = type(given) is np.ndarray and given.dtype in _FLOATS and given.flags.aligned
     if is_plain and 0 < given.ndim <= MAX_RANK:
         return given  # type: ignore[no-any-return]
@@ -127,8 +129,16 @@ def items_of(
     operation: str, name: str, given: Any, lengths: Any, names: list[str] | None = None
 ) -> list[Array] | None:
     """The arrays of a list of series that differ in length, or of frames."""
-    if (items := series_of(operation, given, lengths, 1)) is None:
-        return None
+    items = series_of(operation, given, lengths, 1)
+    return None if items is None else arrays_of(operation, name, items, names)
+
+
+def arrays_of(operation: str, name: str, items: list[Any], names: list[str] | None) -> list[Array]:
+    """The `items` of a list as arrays, with the columns of frames in one order."""
+    # Thousands of short series must not each take a turn through Python.
+    if set(map(type, items)) == {np.ndarray} and set(map(_DTYPE, items)) <= _FLOATS:
+        check_array(items[0], operation)
+        return items
     if names := names or column_names(items[0]):
         items = [in_order(operation, each, names) for each in items]
     return [as_data(operation, name, each) for each in items]

@@ -27,6 +27,14 @@ def test_against_pysiglib(log, time_aug, lead_lag):
     assert len(set(features.get_feature_names_out())) == len(expected[0])
 
 
+@pytest.mark.parametrize("series", [RAGGED, frames(RAGGED), EVEN, X], ids=range(4))
+def test_fit_transform_is_fit_and_then_transform(series):
+    expected = SignatureFeatures(dyadic=2).fit(series).transform(series)
+    np.testing.assert_allclose(
+        SignatureFeatures(dyadic=2).fit_transform(series), expected, atol=1e-12
+    )
+
+
 def word_of(path, letters):
     """The iterated integral along straight segments, by Chen's identity."""
     prefixes = np.r_[1.0, np.zeros(len(letters))]

@@ -54,7 +54,7 @@ def test_weighted_least_squares(optimizer):
 def test_weighted_logistic_regression(class_weight):
     y = WORDS[1 * (NOISY > 3)]
     ours = classifier((), optimizer=nn.LBFGS(), label_smoothing=0, class_weight=class_weight)
-    peer = LogisticRegression(C=1e12, tol=1e-8, class_weight=class_weight)
+    peer = LogisticRegression(alpha=0, tol=1e-8, class_weight=class_weight)
     found, expected = (each.fit(X, y).predict_proba(X_NEW) for each in (ours, peer))
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
