@@ -18,7 +18,7 @@ from tensorkit.nn.parameter import read
 
 __all__ = ["Decoder", "Encoder", "UnknownNameError", "member", "parse"]
 
-MAX_COMPONENTS = 20_000
+MAX_COMPONENTS = 4096
 # Each level takes several of Python's frames whenever the model is traced.
 MAX_DEPTH = 64
 _TOO_DEEP = f"it nests its parts more than {MAX_DEPTH} deep, which is the limit"

@@ -192,7 +192,7 @@ def test_a_small_description_of_a_vast_model_is_refused(model, path):
     for number in range(60):
         nested = kind | {"arguments": [nested, {"same": number}]}
     rewrite(path, {"model": nested})
-    with pytest.raises(ValueError, match="more than 20000 times"):
+    with pytest.raises(ValueError, match="more than 4096 times"):
         nn.load(path)
 
 
