@@ -34,9 +34,13 @@ from tensorkit.operators.ragged import as_lengths
 __all__ = ["attention"]
 
 MAX_WIDTH = 1024
-_AT_ONCE = 8
 # For one tensor of a task's own steps, of which it holds up to five.
 _OWN_BYTES = 40 * 1024
+
+
+def _tile(k: Builder) -> tuple[int, int]:
+    """The vectors of a task's own steps, and how many other steps they meet at once."""
+    return (2, 6) if k.target.is_native and k.target.registers < 32 else (1, 8)
 
 
 @dataclass
@@ -94,8 +98,9 @@ class _Side:
             stop = at_most(stop, self.first + k.width)
         elif self.is_causal:
             start = self.first
-        for first in k.range(start, stop, _AT_ONCE):
-            steps, allowed = [at_most(first + i, count - 1) for i in range(_AT_ONCE)], []
+        _, at_once = _tile(k)
+        for first in k.range(start, stop, at_once):
+            steps, allowed = [at_most(first + i, count - 1) for i in range(at_once)], []
             for i, step in enumerate(steps):
                 is_seen, other = first + i < count, convert(step, "int32")
                 if self.is_causal:
@@ -145,7 +150,7 @@ def _sides(
     order = slice(None, None, 1 if form["is_query"] else -1)
     (batches, steps, heads, _), dtype = pair[order][0].shape, pair[0].dtype
     fitting = _OWN_BYTES // (max(form["widths"]) * ITEMSIZE[dtype])
-    lanes = min(k.target.lanes(dtype), 1 << fitting.bit_length() - 1)
+    lanes = min(_tile(k)[0] * k.target.lanes(dtype), 1 << fitting.bit_length() - 1)
     for batch, head, part in k.tasks(batches, heads, pieces(steps, lanes), lanes=lanes):
         counts = [
             at_most(at_least(as_index(each[batch]), 1), x.shape[1])
