@@ -305,7 +305,9 @@ def _cut_for_cpu(
         block = min(align_up(kept[-1] // blocks + 1, 64), widest)
         depth = 8 if kept[-1] > 64 else _FEWEST_ROWS
         launch = functools.partial(reduce_columns, block, depth, widest=widest)
-        return _Cut(launch, max(_FEWEST_ROWS, budget // max(1, min(block, kept[-1]))), is_across=True)
+        return _Cut(
+            launch, max(_FEWEST_ROWS, budget // max(1, min(block, kept[-1]))), is_across=True
+        )
     if not group.has_passes and math.prod(kept) < 16:
         budget = min(max(align_up(math.prod(group.domain) // 16, 256), _SHORTEST_PIECE), budget)
     is_long = len(group.axes) == len(group.domain) or reduced[-1] >= _LONG_ROW

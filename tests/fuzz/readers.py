@@ -11,7 +11,6 @@ import json
 import math
 import random
 import re
-import resource
 import signal
 import sys
 import tempfile
@@ -217,6 +216,8 @@ def out_of_time(*_):
 
 
 def main(folder):
+    import resource  # Windows has none, and pytest imports this file.
+
     mutations = {"bytes": mutate_bytes, "header": mutate_header, "description": mutate_description}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("kinds", nargs="+", choices=["text", *mutations])
