@@ -14,7 +14,7 @@ import tensorkit as tk
 from benchmarks import measure, report
 from benchmarks.case import OURS, Sizes
 from benchmarks.devices import DEVICES
-from benchmarks.rows import sweep
+from benchmarks.rows import signatures, sweep
 from benchmarks.runner import Outcome
 from tensorkit import checked, nn, transforms
 from tensorkit.kernels.cpu.targets import running_target
@@ -54,7 +54,8 @@ class SmallSizes(Sizes):
         return tuple(min(extent, 5 + extent % 7) for extent in extents)
 
 
-ONE_OF_EACH = {case.work.partition(" axis")[0]: case for case in sweep.cases(SmallSizes(3))}
+SMALL = *signatures.cases(SmallSizes()), *sweep.cases(SmallSizes(3))
+ONE_OF_EACH = {case.work.partition(" axis")[0]: case for case in SMALL}
 
 
 @pytest.mark.parametrize("case", ONE_OF_EACH.values(), ids=ONE_OF_EACH)

@@ -180,14 +180,14 @@ def _combination(work: _Work) -> Case:
 
 
 def _combination_backprop(work: _Work) -> Case:
-    """Its result is both gradients."""
+    """Its result is both gradients, for which neither contestant has `out=`."""
     case, sizes = _combination(work), (work.dimension, work.degree)
     algebra = Algebra(*sizes)
 
     def ours(*arrays: np.ndarray, out: np.ndarray) -> Iterator[Run]:
         import tensorkit as tk
 
-        yield Run(partial(tk.signature_combine_backprop, *arrays, *sizes, out=tuple(out)))
+        yield Run(partial(tk.signature_combine_backprop, *arrays, *sizes))
 
     def in_pysiglib(pysiglib: Any, jobs: int, a: Any, b: Any, derivs: Any) -> Callable[[], Any]:
         return partial(pysiglib.sig_combine_backprop, derivs, a, b, *sizes, n_jobs=jobs)
