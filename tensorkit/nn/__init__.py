@@ -1,64 +1,35 @@
-"""Small models: layers, losses, optimizers, training and model files."""
+"""Small models: layers, losses, optimizers, training and model files.
 
-from tensorkit.nn.attention import MultiHeadAttention
-from tensorkit.nn.first_order import SGD, Adam
-from tensorkit.nn.history import History
-from tensorkit.nn.layer import Layer
-from tensorkit.nn.layers import (
-    Activation,
-    Dense,
-    Dropout,
-    Embedding,
-    Flatten,
-    PReLU,
-    Residual,
-    Sequential,
+Its names are `load`, and those in the `__all__` of each of `_MODULES`. These are imported in order
+until a name is found, so that a dense network loads nothing for series or files.
+"""
+
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+# `__init__.pyi` lists the same modules for type checkers.
+_MODULES = (
+    "layer layers normalization losses schedules first_order history trainer lbfgs levenberg "
+    "windowed recurrent attention paths"
 )
-from tensorkit.nn.lbfgs import LBFGS
-from tensorkit.nn.levenberg import LevenbergMarquardt
-from tensorkit.nn.losses import CrossEntropy, Huber
-from tensorkit.nn.normalization import BatchNorm, LayerNorm, Rescale, Standardize
-from tensorkit.nn.paths import LogSignature, Signature, TransformPath
-from tensorkit.nn.recurrent import GRU, LSTM, Recurrent
-from tensorkit.nn.saving import load
-from tensorkit.nn.schedules import CosineDecay, ExponentialDecay
-from tensorkit.nn.trainer import Trainer
-from tensorkit.nn.windowed import Conv1d, LastStep, MaxPool, MeanPool
 
-__all__ = [
-    "GRU",
-    "LBFGS",
-    "LSTM",
-    "SGD",
-    "Activation",
-    "Adam",
-    "BatchNorm",
-    "Conv1d",
-    "CosineDecay",
-    "CrossEntropy",
-    "Dense",
-    "Dropout",
-    "Embedding",
-    "ExponentialDecay",
-    "Flatten",
-    "History",
-    "Huber",
-    "LastStep",
-    "Layer",
-    "LayerNorm",
-    "LevenbergMarquardt",
-    "LogSignature",
-    "MaxPool",
-    "MeanPool",
-    "MultiHeadAttention",
-    "PReLU",
-    "Recurrent",
-    "Rescale",
-    "Residual",
-    "Sequential",
-    "Signature",
-    "Standardize",
-    "Trainer",
-    "TransformPath",
-    "load",
-]
+
+def _public() -> Iterator[tuple[str, Any]]:
+    for each in _MODULES.split():
+        module = importlib.import_module(f"{__name__}.{each}")
+        yield from ((name, getattr(module, name)) for name in module.__all__)
+    yield "load", importlib.import_module(f"{__name__}.saving").load
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__all__":
+        return __dir__()
+    for found, value in () if name.startswith("_") else _public():
+        if found == name:
+            return globals().setdefault(name, value)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(name for name, _ in _public())

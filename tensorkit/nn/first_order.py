@@ -27,7 +27,7 @@ from tensorkit.nn.randomness import shuffled
 from tensorkit.nn.schedules import check_rate, epoch_rates, rate_at
 from tensorkit.operators.ops import Ops
 
-__all__ = ["SGD", "Adam", "FirstOrder"]
+__all__ = ['SGD', 'Adam']
 
 # From a parameter, its gradient and its averages to the new parameter and averages.
 Update = Callable[..., Sequence[Value]]

@@ -1,4 +1,4 @@
-"""The layers, apart from those that normalize."""
+"""The containers and the layers for rows of features, with the checks that all layers share."""
 
 from __future__ import annotations
 
@@ -21,7 +21,6 @@ from tensorkit.operators.reductions import log_softmax, softmax
 from tensorkit.operators.scalar import SCALAR_OPS
 
 __all__ = [
-    "ACTIVATIONS",
     "Activation",
     "Dense",
     "Dropout",
@@ -30,11 +29,6 @@ __all__ = [
     "PReLU",
     "Residual",
     "Sequential",
-    "activated",
-    "as_activation",
-    "channels",
-    "require_steps",
-    "series_channels",
 ]
 
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {

@@ -25,7 +25,7 @@ from tensorkit.operators.lengths import masked
 from tensorkit.operators.movement import concatenate
 from tensorkit.operators.ops import Ops
 
-__all__ = ["MAX_DAMPED_PARAMETERS", "LevenbergMarquardt"]
+__all__ = ["LevenbergMarquardt"]
 
 # Its normal matrix then takes 512 MiB.
 MAX_DAMPED_PARAMETERS = 8192

@@ -15,7 +15,7 @@ from tensorkit.nn.data import place, require_finite
 from tensorkit.operators.ops import Ops
 from tensorkit.operators.reductions import log_softmax
 
-__all__ = ["CrossEntropy", "Huber", "Loss", "Squared", "as_loss"]
+__all__ = ["CrossEntropy", "Huber"]
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

@@ -206,7 +206,7 @@ class Objective:
         return lambda: run() / rows.count
 
     def is_finite(self) -> bool:
-        return all(math.isfinite(float(read(Ops.sum_reduce(each)))) for each in self._changing)
+        return all(map(_is_finite, self._changing))
 
     def awaiting(self, stage: int) -> list[Standardize]:
         return [each for each in self._scalers if each.awaits(stage)]
@@ -249,6 +249,11 @@ class Objective:
         with np.errstate(all="ignore"):
             shift, square = (read(sums.views[n]) / real for n in (1, 2))
             return centre + shift, square - shift**2
+
+
+def _is_finite(x: Array) -> bool:
+    """On the host this compiles nothing. A GPU sends only a sum."""
+    return bool(np.isfinite(x if type(x) is np.ndarray else read(Ops.sum_reduce(x))).all())
 
 
 def step_weights(x: Value, lengths: Value) -> Any:

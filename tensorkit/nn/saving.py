@@ -31,7 +31,7 @@ __all__ = ["load", "load_trainer", "save"]
 def _built_in() -> dict[str, Any]:
     import tensorkit.nn as nn
 
-    public = {name: getattr(nn, name) for name in nn.__all__}
+    public = {name: getattr(nn, name) for name in dir(nn)}
     classes = {n: x for n, x in public.items() if isinstance(x, type) and issubclass(x, Component)}
     return classes | ACTIVATIONS
 

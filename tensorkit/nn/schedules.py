@@ -11,7 +11,7 @@ import numpy as np
 from tensorkit.core.arrays import Array
 from tensorkit.nn.component import Component, real
 
-__all__ = ["CosineDecay", "ExponentialDecay", "Schedule", "check_rate", "epoch_rates", "rate_at"]
+__all__ = ["CosineDecay", "ExponentialDecay"]
 
 # A schedule costs about the same for so many steps as for one.
 _STEPS_AHEAD = 512

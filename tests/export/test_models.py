@@ -59,7 +59,8 @@ def test_longer_series_against_pytorch(name, tmp_path):
 def test_every_layer_of_the_package_is_tested():
     models = [nn.Sequential(*x()) for x in TABLES.values()] + [x() for x in LAYERS.values()]
     tested = {type(layer) for each in models for layer in each.named_layers().values()}
-    layers = {x for x in vars(nn).values() if isinstance(x, type) and issubclass(x, nn.Layer)}
+    public = [getattr(nn, name) for name in nn.__all__]
+    layers = {x for x in public if isinstance(x, type) and issubclass(x, nn.Layer)}
     # Those have tests of their own.
     assert layers - tested == {nn.Layer, nn.Activation, nn.Embedding, nn.Recurrent}
 

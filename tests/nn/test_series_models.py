@@ -22,7 +22,12 @@ def test_a_layer_comes_back_from_a_file_and_from_a_pickle(make, path):
 @each_layer
 def test_the_repr_makes_the_same_layer(make):
     model = around(make())
-    assert_each_close(around(eval(repr(model[1]), vars(nn))).predict(SERIES), model.predict(SERIES))
+    assert_each_close(
+        around(eval(repr(model[1]), {name: getattr(nn, name) for name in nn.__all__})).predict(
+            SERIES
+        ),
+        model.predict(SERIES),
+    )
 
 
 @pytest.mark.parametrize(
