@@ -1,4 +1,4 @@
-"""Data as users hold it: reading it, checking it, and setting a share aside."""
+"""Data as users hold it: reading it and checking it."""
 
 from __future__ import annotations
 
@@ -37,7 +37,6 @@ __all__ = [
     "not_finite",
     "place",
     "require_finite",
-    "split",
 ]
 
 _FLOATS = {np.dtype("float32"), np.dtype("float64")}
@@ -227,30 +226,3 @@ def require_finite(operation: str, name: str, x: Value, dtype: str) -> None:
     if x.node.dtype in FLOATS:
         error = functools.partial(not_finite, operation, name, dtype)
         refuse_where(~(abs(convert(x, dtype)) < math.inf), x, error)
-
-
-def split(
-    y: Array, share: float, is_classes: bool, random: np.random.Generator
-) -> tuple[Array, Array]:
-    """The rows to train on and those to validate on, which are evenly spaced among sorted targets.
-
-    So each class gives its share to within one row, though never its only one.
-    """
-    count = y.shape[0]
-    held = min(max(round(share * count), 1), count - 1)
-    table = moved(y, "cpu", "fit").reshape(count, -1).astype(np.float64)
-    keys = table.argmax(1) if is_classes and table.shape[1] > 1 else table[:, 0]
-    order = np.lexsort(np.stack([random.random(count), keys]))
-    is_held = np.zeros(count, bool)
-    is_held[order[(np.arange(held) * count + random.integers(count)) // max(held, 1)]] = True
-    if is_classes and (keys == keys.round()).all():
-        is_held[order[_first_of_lost_classes(keys[order], is_held[order])]] = False
-    if not is_held.any():
-        raise ValueError(f"fit: {count} rows are too few to set a share of {share} aside")
-    return np.flatnonzero(~is_held), np.flatnonzero(is_held)
-
-
-def _first_of_lost_classes(labels: Array, is_held: Array) -> Array:
-    starts = np.unique(labels, return_index=True)[1]
-    lost: Array = starts[np.logical_and.reduceat(is_held, starts)]
-    return lost

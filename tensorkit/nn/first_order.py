@@ -19,6 +19,7 @@ from tensorkit.graph.trace import Value
 from tensorkit.nn.batches import Rows
 from tensorkit.nn.component import real
 from tensorkit.nn.data import Samples, as_samples
+from tensorkit.nn.moments import awaiting, standardize
 from tensorkit.nn.normalization import Standardize
 from tensorkit.nn.objective import Objective, State
 from tensorkit.nn.optimizer import Clock, Epoch, Optimizer
@@ -27,7 +28,7 @@ from tensorkit.nn.randomness import shuffled
 from tensorkit.nn.schedules import check_rate, epoch_rates, rate_at
 from tensorkit.operators.ops import Ops
 
-__all__ = ['SGD', 'Adam']
+__all__ = ["SGD", "Adam"]
 
 # From a parameter, its gradient and its averages to the new parameter and averages.
 Update = Callable[..., Sequence[Value]]
@@ -228,9 +229,9 @@ class Descent:
         given = as_samples("step", x, y, weights, lengths, objective.model._columns)
         batch = objective.placed("step", replace(given, weights=None))
         if not self._is_scaled:
-            if objective.awaiting(Standardize.FROM_STEP):
+            if awaiting(objective, Standardize.FROM_STEP):
                 objective.checked("step", batch)
-                objective.standardize(Rows(batch, np.arange(len(given.x))), Standardize.FROM_STEP)
+                standardize(objective, Rows(batch, np.arange(len(given.x))), Standardize.FROM_STEP)
             self._is_scaled = True
         return (
             batch

@@ -28,8 +28,7 @@ from tensorkit.nn.component import Component, Revision
 from tensorkit.nn.data import Samples
 from tensorkit.nn.layer import Layer
 from tensorkit.nn.losses import Loss
-from tensorkit.nn.normalization import Standardize
-from tensorkit.nn.parameter import Store, read, write
+from tensorkit.nn.parameter import read
 from tensorkit.nn.passes import Pass
 from tensorkit.nn.rehearsal import Rehearsal, rehearse
 from tensorkit.nn.tracing import check_input, output_of, series_input
@@ -48,12 +47,10 @@ class Objective:
     """
 
     def __init__(self, model: Layer, loss: Loss, *others: Component) -> None:
-        self.model, self.loss = model, loss
+        self.model, self.loss, self.layers = model, loss, list(model.named_layers().values())
         self.dtype, self.device = model.dtype.name, model.device
         self.store = gather(model, self.device)
-        self.revision = Revision(
-            [*model.named_layers().values(), loss, *others], self.store.views.values()
-        )
+        self.revision = Revision([*self.layers, loss, *others], self.store.views.values())
         self._blueprint = blueprint(model, loss, *others)
         self.trained = {name: x for name, x in model._tensors().items() if x.is_trained}
         count = get_aligned_bytes([each.spec for each in self.trained.values()])
@@ -63,7 +60,6 @@ class Objective:
         self._changing = [self.flat, *(unwrap(x) for x in kept if x.dtype == self.dtype)]
         self._checks: dict[Hashable, Routine] = {}
         self._rehearsals: dict[Hashable, Rehearsal] = {}
-        self._scalers = [x for x in model.named_layers().values() if isinstance(x, Standardize)]
 
     def identity(self, role: Hashable) -> Hashable | None:
         """For a routine that depends on nothing but these components and its `role`."""
@@ -85,9 +81,10 @@ class Objective:
     def piece_rows(self, rows: Rows) -> int:
         return self.rehearsal(rows.samples).piece_rows(self.device)
 
-    def _pass(
+    def traced(
         self, operation: str, state: State, batch: Samples, clock: Any = None
     ) -> tuple[Value, Pass]:
+        """The output, with the checks on the input."""
         lengths = check_input(operation, self.model, batch.x, batch.lengths)
         with Pass(self.dtype, state, clock).active() as run:
             x = series_input(run, batch.x, lengths)
@@ -97,7 +94,7 @@ class Objective:
         self, operation: str, state: State, batch: Samples, clock: Any = None
     ) -> tuple[Value, Value, Pass]:
         """The output and the target, with the checks on both. With a `clock` the model trains."""
-        output, run = self._pass(operation, state, batch, clock)
+        output, run = self.traced(operation, state, batch, clock)
         output, y = convert(output, self.dtype), batch.y
         lengths = run.padding.lengths(output)
         _require_matching(operation, output, lengths, batch)
@@ -207,48 +204,6 @@ class Objective:
 
     def is_finite(self) -> bool:
         return all(map(_is_finite, self._changing))
-
-    def awaiting(self, stage: int) -> list[Standardize]:
-        return [each for each in self._scalers if each.awaits(stage)]
-
-    def standardize(self, rows: Rows, stage: int) -> None:
-        """Sets each `Standardize` that awaits data of this stage, in the order of the flow."""
-        if waiting := self.awaiting(stage):
-            for layer, visit in self.rehearsal(rows.samples).visits.items():
-                if layer in waiting and (taken := visit.input):
-                    layer.adopt(
-                        *self._moments(layer, rows, taken.shape[-1]), taken.dtype_name, stage
-                    )
-
-    def _moments(self, layer: Standardize, rows: Rows, width: int) -> tuple[Array, Array]:
-        """The mean and variance of what reaches `layer`. A second sweep is about the first mean."""
-        specs = dict.fromkeys(("centre", 1, 2), TensorSpec(width, "float64"))
-        sums = Store({**specs, "padding": TensorSpec((), "float64")}, self.device)
-
-        def body(state: State, batch: Samples) -> Any:
-            run = self._pass("fit", state, batch)[1]
-            x = convert(run.inputs[layer], "float64") - state["centre"]
-            axes, count = tuple(range(x.ndim - 1)), rows.count * math.prod(x.shape[1:-1])
-            updates: dict[Any, Value] = {}
-            if (lengths := run.padding.lengths(run.inputs[layer])) is not None:
-                x, missing = masked(x, lengths), Ops.sum_reduce(x.shape[1] - lengths)
-                updates["padding"] = state["padding"] + missing / float(rows.count * x.shape[1])
-            updates |= {n: state[n] + Ops.sum_reduce(x**n, axes) / float(count) for n in (1, 2)}
-            return None, updates
-
-        sweep = self.sweep(
-            "Standardize", body, sums.views, (self._scalers.index(layer), rows.count)
-        )
-        run = sweep.over(rows, self.piece_rows(rows))
-        run()
-        real = 1 - float(read(sums.views["padding"]))
-        centre = read(sums.views[1]) / real
-        sums.set_zero()
-        write(sums.views["centre"], centre)
-        run()
-        with np.errstate(all="ignore"):
-            shift, square = (read(sums.views[n]) / real for n in (1, 2))
-            return centre + shift, square - shift**2
 
 
 def _is_finite(x: Array) -> bool:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tensorkit.core.spec import TensorSpec
+from tensorkit.nn.batches import Rows
 from tensorkit.nn.data import Samples
 from tensorkit.nn.layer import Layer
 from tensorkit.nn.layers import Sequential
 from tensorkit.nn.prediction import Predictor
 from tensorkit.nn.rehearsal import rehearse
 
-__all__ = ["MAX_PRECOMPUTED_BYTES", "precomputed"]
+__all__ = ["MAX_PRECOMPUTED_BYTES", "precomputed", "with_features"]
 
 # For the training data, and again for the validation data.
 MAX_PRECOMPUTED_BYTES = 512 << 20
@@ -33,3 +34,14 @@ def precomputed(model: Layer, samples: Samples) -> Samples:
             features, lengths = Predictor(front).outputs(x, samples.lengths)
             return replace(samples, x=features, lengths=lengths, skipped=skipped)
     return samples
+
+
+def with_features(model: Layer, rows: Rows, held: Rows | None) -> tuple[Rows, Rows | None]:
+    """Both with what the model's fixed layers make of their inputs, which they may share."""
+    features = precomputed(model, rows.samples)
+    if held and held.samples.x is rows.samples.x and held.samples.lengths is rows.samples.lengths:
+        own = replace(features, y=held.samples.y, weights=held.samples.weights)
+        return Rows(features, rows.indices), Rows(own, held.indices)
+    return Rows(features, rows.indices), held and Rows(
+        precomputed(model, held.samples), held.indices
+    )

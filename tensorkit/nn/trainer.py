@@ -2,57 +2,39 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import Any
-
-import numpy as np
 
 from tensorkit.core import storage
 from tensorkit.core.arrays import Array
 from tensorkit.core.errors import DTypeError
 from tensorkit.core.shape import integer
-from tensorkit.nn.batches import Rows
 from tensorkit.nn.building import tentatively
-from tensorkit.nn.component import real
-from tensorkit.nn.data import Samples, as_samples, split
+from tensorkit.nn.data import Samples, as_samples
+from tensorkit.nn.epochs import run_epochs
 from tensorkit.nn.first_order import Adam, Descent
 from tensorkit.nn.history import History
 from tensorkit.nn.layer import Layer
 from tensorkit.nn.losses import as_loss
+from tensorkit.nn.moments import awaiting, standardize
 from tensorkit.nn.normalization import Standardize
 from tensorkit.nn.objective import Objective
-from tensorkit.nn.optimizer import Clock, Epoch, Method, Optimizer, Stop
+from tensorkit.nn.optimizer import Clock, Method, Optimizer
 from tensorkit.nn.parameter import Snapshot, Store
-from tensorkit.nn.precompute import precomputed
-from tensorkit.nn.progress import Progress, progress_bar
-from tensorkit.nn.rehearsal import rehearse
-from tensorkit.operators.ragged import is_listed
+from tensorkit.nn.precompute import precomputed, with_features
+from tensorkit.nn.progress import progress_bar
+from tensorkit.nn.validation import divided
 
 __all__ = ["Trainer"]
-
-_VALIDATING = "fit, in the validation data"
-
-
-def _with_features(model: Layer, rows: Rows, held: Rows | None) -> tuple[Rows, Rows | None]:
-    """Both with what the model's fixed layers make of their inputs, which they may share."""
-    features = precomputed(model, rows.samples)
-    if held and held.samples.x is rows.samples.x and held.samples.lengths is rows.samples.lengths:
-        own = replace(features, y=held.samples.y, weights=held.samples.weights)
-        return Rows(features, rows.indices), Rows(own, held.indices)
-    return Rows(features, rows.indices), held and Rows(
-        precomputed(model, held.samples), held.indices
-    )
 
 
 class Trainer:
     """Trains `model` in place. `seed` fixes the initial weights, the shuffling and the dropout.
 
+    >>> import numpy as np
     >>> from tensorkit import nn
     >>> x = np.linspace(-1, 1, 64)[:, None]
     >>> trainer = nn.Trainer(nn.Dense(1), "mse", nn.SGD(0.5), seed=0)
@@ -200,23 +182,33 @@ class Trainer:
         with self._lock:
             with tentatively(self._model, x):
                 objective, method = self._prepared(samples.x)
-                validation = self._validation(
-                    validation, validation_lengths, samples.lengths is not None
+                rows, held = divided(
+                    objective, samples, validation, validation_lengths, self._clock.seed
                 )
-                rows, held = self._divided(objective, samples, validation)
-                will_change = objective.awaiting(Standardize.FROM_FIT)
+                will_change = awaiting(objective, Standardize.FROM_FIT)
                 before = Snapshot(objective.store) if will_change else Snapshot()
                 try:
-                    objective.standardize(rows, Standardize.FROM_FIT)
-                    rows, held = _with_features(self._model, rows, held)
+                    standardize(objective, rows, Standardize.FROM_FIT)
+                    rows, held = with_features(self._model, rows, held)
                     epoch = method.epochs(rows, size, bool(shuffle))
                 except BaseException:
                     before.restore()
                     raise
             self.history = history = History()
             with progress_bar(epochs, progress) as bar:
+                assert self._memory is not None
                 validate = objective.evaluator(held) if held else None
-                history.reason = self._run(objective, epoch, validate, epochs, patience, bar)
+                history.reason = run_epochs(
+                    objective,
+                    self._memory,
+                    self._clock,
+                    history,
+                    epoch=epoch,
+                    validate=validate,
+                    epochs=epochs,
+                    patience=patience,
+                    bar=bar,
+                )
         if history.reason == "diverged":
             warnings.warn(
                 f"fit: training diverged in epoch {history.epochs + 1}, which was undone; "
@@ -225,85 +217,6 @@ class Trainer:
                 stacklevel=2,
             )
         return history
-
-    def _validation(self, given: Any, lengths: Any, is_padded: bool) -> Samples | float | None:
-        if given is None or isinstance(given, numbers.Real):
-            if lengths is not None:
-                raise ValueError(f"fit: validation_lengths needs validation=(x, y), not {given}")
-            return None if given is None else real(given, "fit", "a share for validation", "(0, 1)")
-        if not isinstance(given, tuple | list) or len(given) not in (2, 3):
-            raise ValueError(
-                "fit: validation must be (x, y), (x, y, sample_weight) or a share of the rows, "
-                f"not a {type(given).__name__} of another form"
-            )
-        x, y, weights = (*given, None)[:3]
-        held = self._samples(_VALIDATING, x, y, weights, lengths)
-        if is_padded and held.lengths is None and not is_listed(x):
-            raise ValueError(
-                "fit: x has unequal lengths, so the validation data needs validation_lengths; "
-                "without them its padding would count"
-            )
-        return held
-
-    def _divided(
-        self, objective: Objective, samples: Samples, validation: Samples | float | None
-    ) -> tuple[Rows, Rows | None]:
-        """The rows to train on, and those to validate on."""
-        checked = objective.checked("fit", samples)
-        if validation is None:
-            return objective.rows("fit", checked), None
-        if isinstance(validation, Samples):
-            held = objective.checked(_VALIDATING, validation)
-            return objective.rows("fit", checked), objective.rows(_VALIDATING, held)
-        y, random = samples.y, np.random.default_rng([self._clock.seed, 2])
-        if samples.lengths is not None and y.ndim > 1:
-            y = y[:, 0] if rehearse(self._model, samples.x, has_lengths=True).gives_series else y
-        first, second = split(y, validation, self._loss.has_classes, random)
-        return objective.rows("fit", checked, first), objective.rows("fit", checked, second)
-
-    def _run(
-        self,
-        objective: Objective,
-        epoch: Epoch,
-        validate: Callable[[], float] | None,
-        epochs: int,
-        patience: int | None,
-        bar: Progress | None,
-    ) -> str:
-        """Gives the reason for stopping. An epoch that does not finish well is undone."""
-        history, clock, weights = self.history, self._clock, objective.store
-        assert history is not None and self._memory is not None
-        last = Snapshot(weights, self._memory)
-        best, lowest = Snapshot(weights) if patience else Snapshot(), math.inf
-        try:
-            for number in range(epochs):
-                steps = clock.steps
-                if number:
-                    last.take()
-                try:
-                    losses = [epoch(bar.advance if bar else None)]
-                    losses += [validate()] if validate else []
-                    if not (math.isfinite(sum(losses)) and objective.is_finite()):
-                        raise Stop("diverged")
-                except BaseException:
-                    clock.steps = steps
-                    last.restore()
-                    raise
-                clock.epochs += 1
-                history.loss.append(losses[0])
-                history.validation_loss += losses[1:]
-                if bar:
-                    bar.finish_epoch(history)
-                if patience and losses[-1] < lowest:
-                    history.best_epoch, lowest = number, losses[-1]
-                    best.take()
-                elif patience and number - (history.best_epoch or 0) >= patience:
-                    return "patience"
-        except Stop as stop:
-            return str(stop)
-        finally:
-            best.restore()
-        return "epochs"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model and all that is needed to go on training it. See `load`."""
