@@ -37,16 +37,21 @@ _SHARE = Formula("share", lambda ties, grad, count: select(ties, grad / count, 0
 def gradients(
     operation: str, results: Sequence[Value], grads: Sequence[Value], inputs: Sequence[Value]
 ) -> list[Value]:
-    """The gradient of each of `inputs`, which are floats, given `grads` of the `results`."""
+    """The gradient of each of `inputs`, which are floats, given `grads` of the `results`.
+
+    The inputs count as independent, even where one is computed from another. Every use of an
+    input adds to its gradient, so one that may also serve as something else must be `aliased`.
+    """
     wanted = [each.node for each in inputs]
     if len(grads) != len(results):
         raise ValueError(f"{operation}: got {len(grads)} gradients for {len(results)} results")
-    order = ancestors(each.node for each in results)
     ends, active = set(wanted), set(wanted)
+    order = ancestors((each.node for each in results), ends)
     for node in order:
         if (node.dtype in FLOATS or isinstance(node, Call)) and active.intersection(node.inputs):
             active.add(node)
     totals: dict[Node, Value] = {}
+    slopes: dict[Node, Value] = {}
     viewed: defaultdict[Node, list[View]] = defaultdict(list)
 
     def add(node: Node, grad: Value | None) -> None:
@@ -59,16 +64,18 @@ def gradients(
     for node in reversed(order):
         for part in _of_views(viewed.pop(node, []), totals):
             add(node, part)
-        if isinstance(node, Call) and any(each in totals for each in node.results):
+        if node in ends and node in totals:
+            slopes[node] = totals.pop(node)
+        elif isinstance(node, Call) and any(each in totals for each in node.results):
             for source, share in zip(node.inputs, _of_call(node, totals), strict=True):
                 add(source, share)
-        elif node in totals and node not in ends and not isinstance(node, Result):
+        elif node in totals and not isinstance(node, Result):
             for index, source in enumerate(node.inputs):
                 if source in active and isinstance(node, View):
                     viewed[source].append(node)
                 elif source in active:
                     add(source, _of_input(node, index, totals[node]))
-    return [totals[node] if node in totals else zeros_like(node, results[0]) for node in wanted]
+    return [slopes[node] if node in slopes else zeros_like(node, results[0]) for node in wanted]
 
 
 def zeros_like(like: Node, anchor: Value) -> Value:

@@ -78,6 +78,34 @@ def test_a_compiled_step_of_descent_updates_in_place_on_any_size():
     assert (w[0], w[-1], tk.compilation_count()) == (6, 4, compiled)
 
 
+def test_a_cell_may_read_both_a_tensor_and_an_operators_result_of_it():
+    def scanned(w, series):
+        rolled = tk.concatenate([w[1:], w[:1]])
+        last, _ = tk.scan(lambda s, x: (s * rolled + x * w, None), series[:, 0], series)
+        return Ops.sum_reduce(last)
+
+    def looped(w, series):
+        state = series[:, 0]
+        for x in series.unbind(1):
+            state = state * w.roll(-1) + x * w
+        return state.sum()
+
+    arrays = RANDOM.normal(size=4), RANDOM.normal(size=(3, 5, 4))
+    np.testing.assert_allclose(tk.grad(scanned)(*arrays), by_torch(looped, *arrays)[1][0])
+
+
+@pytest.mark.parametrize(
+    "backprop",
+    [
+        lambda x: tk.signature_combine_backprop(x, tk.concatenate([x[1:], x[:1]]), x, 2, 2)[0],
+        lambda x: tk.signature_backprop(x, x.reshape(-1)[:7], 1, time_aug=True, end_time=x[1, 1]),
+    ],
+)
+def test_a_backprop_holds_its_other_operands_fixed_inside_a_compiled_function(backprop):
+    x = RANDOM.normal(size=(3, 6))
+    np.testing.assert_allclose(tk.compile(backprop)(x), backprop(x))
+
+
 @pytest.mark.parametrize(
     ("gradient", "argument", "message"),
     [

@@ -14,7 +14,7 @@ from tensorkit.core.dtypes import computing_dtype, float_dtype, promote
 from tensorkit.core.shape import broadcast_shapes, integer
 from tensorkit.graph.function import Function
 from tensorkit.graph.gradient import gradients
-from tensorkit.graph.primitives import broadcast, convert, copied
+from tensorkit.graph.primitives import aliased, broadcast, convert
 from tensorkit.graph.trace import Value
 from tensorkit.operators.lengths import checked_lengths
 from tensorkit.operators.paths import check_path, finite_time, is_wide, transformed_shape
@@ -158,7 +158,7 @@ def _function(is_wide: bool, *options: Any) -> Function:
         return request.result(path, end_time, list(lengths), _dtype(is_wide, path))
 
     def backward(derivs: Value, path: Value, end_time: Value, *lengths: Value) -> Value:
-        path = convert(path, _dtype(is_wide, path, derivs))
+        path = aliased(convert(path, _dtype(is_wide, path, derivs)))
         return _slopes(request.operation, forward(path, end_time, *lengths), derivs, path)[0]
 
     return Function(request.operation, backward if "backprop" in request.operation else forward)
@@ -293,10 +293,7 @@ def _combination(operation: str, channels: int, degree: int, is_wide: bool) -> F
         return convert(chen(a, b, channels, degree), dtype).reshape(shape)
 
     def backward(a: Value, b: Value, derivs: Value) -> Any:
-        a, b = (
-            convert(copied(x) if a.node is b.node else x, _dtype(is_wide, a, b, derivs))
-            for x in (a, b)
-        )
+        a, b = (aliased(convert(x, _dtype(is_wide, a, b, derivs))) for x in (a, b))
         return tuple(_slopes(operation, forward(a, b), derivs, a, b))
 
     return Function(operation, backward if "backprop" in operation else forward)
