@@ -14,15 +14,14 @@ from tensorkit.graph.compiled import Compiled
 from tensorkit.graph.gradient import gradients
 from tensorkit.graph.kinds import is_tensor
 from tensorkit.graph.primitives import aliased
-from tensorkit.graph.trace import Value, current_trace
+from tensorkit.graph.trace import Value, active_trace
 
 __all__ = ["grad", "value_and_grad"]
 
 
 def _variable(operation: str, position: int, leaf: Any) -> Value:
     """A node of its own, so that other uses of the same tensor add nothing to its gradient."""
-    trace = current_trace.get()
-    assert trace is not None
+    trace = active_trace()
     x = trace.lift(leaf, operation) if is_tensor(leaf) or isinstance(leaf, float) else None
     if x is None or x.node.dtype not in FLOATS:
         found = type(leaf).__name__ if x is None else x.node.dtype
@@ -31,8 +30,7 @@ def _variable(operation: str, position: int, leaf: Any) -> Value:
 
 
 def _slopes(operation: str, result: Any, variables: Sequence[Value]) -> list[Value]:
-    trace = current_trace.get()
-    assert trace is not None
+    trace = active_trace()
     if not (is_tensor(result) or isinstance(result, float)):
         raise ValueError(
             f"{operation}: the function must return one float, not a {type(result).__name__}; "
@@ -57,8 +55,7 @@ def _differentiate(
     *given: Any,
     **keywords: Any,
 ) -> Any:
-    trace, arguments = current_trace.get(), list(given)
-    assert trace is not None
+    trace, arguments = active_trace(), list(given)
     numbers = argnums if isinstance(argnums, tuple) else (argnums,)
     if not all(-len(given) <= number < len(given) for number in numbers):
         raise ValueError(

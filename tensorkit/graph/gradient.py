@@ -158,7 +158,10 @@ def _of_view(node: View, grad: Value) -> Value:
 
 def _of_call(node: Call, totals: dict[Node, Value]) -> Sequence[Value | None]:
     if node.backward is None:
-        raise ValueError(f"{node.name}: has no backward rule; give one where it is defined")
+        raise ValueError(
+            f"{node.name}: has no backward rule; gradients are of first order, and an operator "
+            "of your own needs backward="
+        )
     inputs, results = [list(map(Value, nodes)) for nodes in (node.inputs, node.results)]
     grads = [
         totals.get(each) if node.is_lazy or each in totals else zeros_like(each, results[0])

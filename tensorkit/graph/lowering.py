@@ -60,7 +60,7 @@ class Lowering:
         self._places: dict[Node, Operand] = {}
         checked, shared = set(ancestors(checks)), {each.output for each in overlaps}
         for number, (result, output) in enumerate(zip(results, outputs, strict=True)):
-            base = _base(result)
+            base = result.base
             if number not in shared and _is_reshaped(result) and self._is_free(base, checked):
                 whole = output.reshaped(base.shape)
                 result, output = (base, whole) if whole else (result, output)
@@ -70,11 +70,11 @@ class Lowering:
             self._places[result] = output
         finals = list(self._places)
         self._steps = fuse(finals, checks)
-        self._factors = {_base(each) for step in self._steps for each in _factors(step)}
+        self._factors = {each.base for step in self._steps for each in _factors(step)}
         for position in _overwritten(self._steps, finals, overlaps):
             source = self._arguments[position]
             self._arguments[position] = self._copied(source, source)
-        written = set(finals).union(*(map(_base, _leaves(step)) for step in self._steps))
+        written = set(finals).union(leaf.base for step in self._steps for leaf in _leaves(step))
         for step in reversed(self._steps):
             if isinstance(step, Join):
                 self._place_parts(step, checked)
@@ -180,7 +180,7 @@ def _overwritten(
             dict.fromkeys(step.results if isinstance(step, Call) else step.members, number)
         )
         for leaf in _leaves(step):
-            if isinstance(base := _base(leaf), Argument):
+            if isinstance(base := leaf.base, Argument):
                 reads[base.position].append((number, leaf))
 
     def is_safe(overlap: Overlap) -> bool:
@@ -189,7 +189,7 @@ def _overwritten(
         in_step = overlap.is_exact and isinstance(step, Group) and _is_in_step(step, result)
         return all(
             number < writer
-            or (number == writer and in_step and _base(leaf) is leaf and leaf not in _factors(step))
+            or (number == writer and in_step and leaf.base is leaf and leaf not in _factors(step))
             for number, leaf in reads[overlap.argument]
         )
 
@@ -211,9 +211,3 @@ def _leaves(step: Group | Call) -> Iterable[Node]:
 
 def _factors(step: Group | Call) -> Iterable[Node]:
     return step.factors if isinstance(step, Group) else ()
-
-
-def _base(node: Node) -> Node:
-    while isinstance(node, View):
-        node = node.inputs[0]
-    return node

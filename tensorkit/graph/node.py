@@ -79,6 +79,18 @@ class Node:
     dtype: str
     serial: int = field(default_factory=itertools.count().__next__, init=False)
 
+    @property
+    def base(self) -> Node:
+        """The node whose memory this one sees: itself, unless it is a view."""
+        node = self
+        while isinstance(node, View):
+            node = node.inputs[0]
+        return node
+
+    def in_c_order(self) -> Operand:
+        """An operand without memory, on which to try a window."""
+        return Operand(None, self.dtype, self.shape, row_major(self.shape))
+
 
 @dataclass(eq=False, repr=False)
 class Argument(Node):
@@ -130,8 +142,7 @@ class View(Node):
 
     def example(self) -> tuple[Operand, Operand]:
         """The input in C order, and this window on it."""
-        shape = self.inputs[0].shape
-        seen = self.window(source := Operand(None, self.dtype, shape, row_major(shape)))
+        seen = self.window(source := self.inputs[0].in_c_order())
         assert seen is not None
         return source, seen
 

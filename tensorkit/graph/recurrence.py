@@ -42,10 +42,10 @@ class Recurrence:
         inputs = [*initial.values(), *(sequences[key] for key in step.entries)]
         inputs += map(Value, step.fixed)
         # A position is not in memory, where a loop could move over it.
-        inputs = [primitives.copied(x) if _is_position(x.node) else x for x in inputs]
+        inputs = [primitives.copied(x) if isinstance(x.node.base, Positions) else x for x in inputs]
         specs = [TensorSpec(x.shape, x.dtype) for x in step.state]
-        specs += [_stacked(x, count + 1) for x in step.state]
-        specs += [_stacked(x, count) for x in step.stackable]
+        specs += [_stack_spec(x, count + 1) for x in step.state]
+        specs += [_stack_spec(x, count) for x in step.stackable]
         schedule = step.schedule(count, is_reversed)
         results = primitives.call("scan", inputs, specs, schedule, self._backward, is_lazy=True)
         self.finals, histories, stacks = self._by_role(results)
@@ -94,7 +94,7 @@ class Recurrence:
         finals, histories, stacks = self._by_role(grads)
         floats = [i for i, each in enumerate(step.state) if each.dtype in FLOATS]
         initial = {
-            _like(step.state[i]): zeros_like(step.state[i], anchor)
+            _stand_in(step.state[i]): zeros_like(step.state[i], anchor)
             if finals[i] is None
             else finals[i]
             for i in floats
@@ -104,7 +104,7 @@ class Recurrence:
         afters = [None if each is None else self._around(each, True) for each in histories]
         for node, grad in zip([*step.news, *step.stackable], [*afters, *stacks], strict=True):
             if grad is not None:
-                seeds.append((node, seed := _like(node)))
+                seeds.append((node, seed := _stand_in(node)))
                 sequences[seed] = grad
         wanted = [x for x in (*step.state, *step.entries, *step.fixed) if x.dtype in FLOATS]
         results, given = ([Value(pair[side]) for pair in seeds] for side in (0, 1))
@@ -130,14 +130,10 @@ def swap_leading(x: Value) -> Value:
     return windowed(x, leading_swapped)
 
 
-def _stacked(node: Node, count: int) -> TensorSpec:
+def _stack_spec(node: Node, count: int) -> TensorSpec:
     """The steps of a row lie together, and so apart from the rows that other threads write."""
     return TensorSpec((*node.shape[:1], count, *node.shape[1:]), node.dtype)
 
 
-def _like(node: Node) -> Node:
+def _stand_in(node: Node) -> Node:
     return primitives.placeholder(node.shape, node.dtype).node
-
-
-def _is_position(node: Node) -> bool:
-    return _is_position(node.inputs[0]) if isinstance(node, View) else isinstance(node, Positions)

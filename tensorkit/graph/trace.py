@@ -22,9 +22,9 @@ from tensorkit.core.views import unwrap
 from tensorkit.graph.kinds import as_argument
 from tensorkit.graph.node import Argument, Check, Constant, Node, View
 from tensorkit.graph.tape import Extent, Recorded, Tape
-from tensorkit.kernels.operand import Operand, row_major
+from tensorkit.kernels.operand import Operand
 
-__all__ = ["Trace", "Value", "current_trace", "windowed"]
+__all__ = ["Trace", "Value", "active_trace", "current_trace", "windowed"]
 
 current_trace: ContextVar[Trace | None] = ContextVar("current_trace", default=None)
 
@@ -169,9 +169,16 @@ class Value(Arithmetic, Reshaping, Recorded):
         return f"<traced {self.node.dtype} tensor of shape {self.node.shape}>"
 
 
+def active_trace() -> Trace:
+    """For code that runs only while a program is built."""
+    trace = current_trace.get()
+    assert trace is not None
+    return trace
+
+
 def windowed(x: Value, window: Callable[[Operand], Operand | None]) -> Value:
     """The view of `x` that `window` takes of an operand."""
-    example = window(Operand(None, x.node.dtype, x.node.shape, row_major(x.node.shape)))
+    example = window(x.node.in_c_order())
     assert example is not None
     return Value(View((x.node,), example.shape, x.node.dtype, window))
 

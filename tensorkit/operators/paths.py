@@ -31,9 +31,9 @@ from tensorkit.operators.ragged import as_lengths, over_series, refuse_out, seri
 from tensorkit.operators.scalar import cast
 
 __all__ = [
+    "asks_for_float64",
     "check_path",
     "finite_time",
-    "is_wide",
     "transform_path",
     "transform_path_backprop",
     "transformed_shape",
@@ -274,8 +274,8 @@ def _with_flags(name: str, build: Any, time_aug: bool, lead_lag: bool, is_wide: 
     return Function(name, lambda *inputs: build(*inputs, **flags))
 
 
-def is_wide(out: Any, operation: str) -> bool:
-    """Whether `out` asks for float64, which is always accepted."""
+def asks_for_float64(out: Any, operation: str) -> bool:
+    """A float64 `out` is accepted for any input."""
     return out is not None and as_output(out, operation).dtype.itemsize == 8
 
 
@@ -310,7 +310,7 @@ def transform_path(
     """
     name = "transform_path"
     flags, end_time = (
-        (bool(time_aug), bool(lead_lag), is_wide(out, name)),
+        (bool(time_aug), bool(lead_lag), asks_for_float64(out, name)),
         finite_time(name, end_time),
     )
     if items := series_of(name, path, lengths, 2):
@@ -342,7 +342,7 @@ def transform_path_backprop(
     those of the paths.
     """
     name = "transform_path_backprop"
-    flags = bool(time_aug), bool(lead_lag), is_wide(out, name)
+    flags = bool(time_aug), bool(lead_lag), asks_for_float64(out, name)
     if items := series_of(name, derivs, lengths, 2):
         refuse_out(name, out)
         return [_with_flags(name, _backprop, *flags)(each) for each in items]

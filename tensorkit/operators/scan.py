@@ -10,18 +10,12 @@ from tensorkit.graph.compiled import Compiled
 from tensorkit.graph.node import ancestors
 from tensorkit.graph.primitives import placeholder, refuse_where
 from tensorkit.graph.recurrence import Recurrence, swap_leading
-from tensorkit.graph.trace import Trace, Value, current_trace
+from tensorkit.graph.trace import Value, active_trace
 from tensorkit.operators.lengths import held, lengths_for, masked, real_steps
 from tensorkit.operators.ops import Ops
 from tensorkit.operators.ragged import as_lengths
 
 __all__ = ["recur", "scan"]
-
-
-def _trace() -> Trace:
-    trace = current_trace.get()
-    assert trace is not None
-    return trace
 
 
 class _StandIns(NamedTuple):
@@ -42,7 +36,7 @@ def _chosen(is_real: Value, new: Value, old: Value) -> Any:
 
 def _stand_ins(state: list[Any], series: list[Any], has_lengths: bool, repeats: bool) -> _StandIns:
     """If it `repeats`, the state has a second half: that which the last real step was shown."""
-    state, series = ([_trace().lift(x, "scan") for x in each] for each in (state, series))
+    state, series = ([active_trace().lift(x, "scan") for x in each] for each in (state, series))
     if len({x.node.shape[:2] for x in series}) != 1 or series[0].ndim < 2:
         raise ValueError(
             "scan: needs series of shape (batch, steps, ...) that agree in those two axes, not "
@@ -66,7 +60,7 @@ def _stand_ins(state: list[Any], series: list[Any], has_lengths: bool, repeats: 
 def _looped(
     given: _StandIns, after: list[Any], outputs: list[Any], lengths: Any, reverse: bool
 ) -> tuple[list[Value], list[Value]]:
-    trace, (state, series, before, entries, is_real, shown) = _trace(), given
+    trace, (state, series, before, entries, is_real, shown) = active_trace(), given
     batch, steps = series[0].node.shape[:2]
     after, outputs = ([trace.lift(x, "scan") for x in each] for each in (after, outputs))
     for old, new in zip(before, after, strict=False):
@@ -116,7 +110,7 @@ def recur(
     (states, state_form), (parts, form) = flatten(state), flatten(series)
     is_guarded = lengths is not None and not is_total
     parts = [held(each, lengths) for each in parts] if is_guarded else parts
-    given = _trace().step(
+    given = active_trace().step(
         _stand_ins, states, parts, lengths is not None, is_guarded and not reverse
     )
     returned = cell(unflatten(state_form, given.shown), unflatten(form, given.entries))
@@ -129,7 +123,7 @@ def recur(
             f"gave {returned[0]!r}"
         )
     present = [each for each in outputs if each is not None]
-    finals, stacks = _trace().step(_looped, given, after, present, lengths, reverse)
+    finals, stacks = active_trace().step(_looped, given, after, present, lengths, reverse)
     found = iter(stacks)
     outputs = [None if each is None else next(found) for each in outputs]
     return unflatten(state_form, finals), unflatten(output_form, outputs)

@@ -17,7 +17,7 @@ from tensorkit.graph.gradient import gradients
 from tensorkit.graph.primitives import aliased, broadcast, convert
 from tensorkit.graph.trace import Value
 from tensorkit.operators.lengths import checked_lengths
-from tensorkit.operators.paths import check_path, finite_time, is_wide, transformed_shape
+from tensorkit.operators.paths import asks_for_float64, check_path, finite_time, transformed_shape
 from tensorkit.operators.ragged import as_lengths, over_series, padded, refuse_out, series_of
 from tensorkit.operators.signatures.algebra import chen, log_coordinates
 from tensorkit.operators.signatures.blocks import Form
@@ -169,7 +169,7 @@ def _call(
 ) -> Any:
     operation = options[0]
     try:
-        run = _function(is_wide(out, operation), *options)
+        run = _function(asks_for_float64(out, operation), *options)
     except TypeError:
         Request.of(*options)
         raise
@@ -316,7 +316,7 @@ def signature_combine(
     """
     name = "signature_combine"
     sizes = _channels(name, dimension, time_aug, lead_lag), _degree(name, degree)
-    return _combination(name, *sizes, is_wide(out, name))(a, b, out=out)
+    return _combination(name, *sizes, asks_for_float64(out, name))(a, b, out=out)
 
 
 def signature_combine_backprop(
