@@ -113,7 +113,8 @@ def measure(case: Case, contestant: str, effort: Effort) -> dict[str, list[float
     inputs, expected, out = _operands(case)
     times = {}
     for run in case.entries[contestant](*inputs, out=out):
-        # The first call compiles, so the second is the one that takes the path to be timed.
+        # Two calls compile and prepare, so the third is one that takes the path to be timed.
+        run.call()
         run.call()
         _check(case, contestant, run, expected, out)
         _let_threads_rest()

@@ -160,10 +160,17 @@ class Function(Defined):
         vars(self).pop("_backward", None)
 
     def _first_call(self, /, *given: Any, out: Any = None, **options: Any) -> Any:
-        """Stands in for the native dispatch, which a function that is only traced never needs."""
-        return self._call(given, out, options)
+        """Stands in for the native dispatch until a call finds that another has been planned."""
+        if not self._entries or _active_trace() is not None:
+            return self._call(given, out, options)
+        settings = self._most_inputs, bool(self._ints_by_value), current_trace
+        self._dispatch = runtime().dispatcher(self._warm, self._cold_call, *settings)
+        runtime().admit_torch()
+        return self._dispatch(*given, out=out, **options)
 
     def _cold_call(self, key: Hashable, given: tuple[Any, ...], keywords: Any) -> Any:
+        if key is None:
+            runtime().admit_torch()
         options = dict(keywords or ())
         return self._call(given, options.pop("out", None), options, key)
 
@@ -182,9 +189,6 @@ class Function(Defined):
         outputs = self._outputs(out)
         read = self._arguments(inputs, outputs)
         entry, arguments = self._prepare(read, outputs, options)
-        if self._dispatch == self._first_call:
-            settings = self._most_inputs, bool(self._ints_by_value), current_trace
-            self._dispatch = runtime().dispatcher(self._warm, self._cold_call, *settings)
         if needs_gradient(operands := inputs + entry.captured):
             if out is not None:
                 raise ValueError(
@@ -200,12 +204,12 @@ class Function(Defined):
         if status := entry.plan.run(arguments, outputs):
             entry.refuse(status, arguments)
         # The dispatch passes its first arguments on as they are, so none may have been copied.
-        if key and self._are_inputs(given, inputs) and _starts_with(arguments, read):
-            if warm := entry.warm(out, kind if out is None else None, self._ints_by_value):
-                kept = flatten((given[len(inputs) :], given_options))
-                remember(self._warm, key, warm._replace(has_changed=self._refresh, kept=kept))
-        elif not key and (torch := sys.modules.get("torch")):
-            runtime().admit_torch(torch)
+        is_direct = key and self._are_inputs(given, inputs) and _starts_with(arguments, read)
+        if is_direct and (
+            warm := entry.warm(out, kind if out is None else None, self._ints_by_value)
+        ):
+            kept = flatten((given[len(inputs) :], given_options))
+            remember(self._warm, key, warm._replace(has_changed=self._refresh, kept=kept))
         if out is not None:
             touch(out)
             return out

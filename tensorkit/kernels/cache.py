@@ -20,11 +20,12 @@ from typing import Any
 __all__ = [
     "COMPILING",
     "MAX_ENTRIES",
+    "DiskEntry",
     "cache_entries",
     "cache_folder",
     "compilation_count",
-    "from_disk",
     "from_memory",
+    "is_in_memory",
     "package_digest",
     "show_source",
 ]
@@ -91,18 +92,25 @@ def cache_folder() -> Path | None:
     return base / "tensorkit" if base.is_absolute() else None
 
 
-def from_disk(description: str, produce: Callable[[], bytes]) -> bytes:
-    """The bytes stored for `description`, or else those that `produce` gives, which are stored."""
-    folder = cache_folder()
-    if folder is None:
-        return produce()
-    path = folder / (hashlib.sha256(description.encode()).hexdigest() + _SUFFIX)
-    code = _read(path)
-    if code is None:
-        code = produce()
-        with contextlib.suppress(OSError):
-            _write(path, code)
-    return code
+def is_in_memory(key: Hashable) -> bool:
+    return key in _kernels
+
+
+class DiskEntry:
+    """The place of the code that `description` decides. `code` is `None` until that is stored."""
+
+    def __init__(self, description: str) -> None:
+        folder = cache_folder()
+        self._path = folder and folder / (
+            hashlib.sha256(description.encode()).hexdigest() + _SUFFIX
+        )
+        self.code = _read(self._path) if self._path else None
+
+    def store(self, code: bytes) -> bytes:
+        if self._path:
+            with contextlib.suppress(OSError):
+                _write(self._path, code)
+        return code
 
 
 def _check(path: Path, code: bytes) -> bytes:

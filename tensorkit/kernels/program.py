@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tensorkit.core.backend import Backend
 from tensorkit.core.dtypes import ITEMSIZE
-from tensorkit.kernels.cpu.jit import MachineCode, machine_code
+from tensorkit.kernels.cpu.jit import machine_codes
 from tensorkit.kernels.cpu.launcher import STACK_WORKSPACE
 from tensorkit.kernels.cpu.runtime import runtime
 from tensorkit.kernels.kernel import Launch
@@ -31,7 +31,7 @@ class Program:
     def __init__(self, launches: Sequence[Launch]) -> None:
         placements = plan_workspace(launches)
         self.workspace_bytes = workspace_size(placements)
-        self._code: list[MachineCode] = []
+        self._codes = machine_codes(_kernel_launches(launches))
         words = self._table(launches, placements)
         table, run = struct.pack(f"{len(words)}q", *words), runtime().run
         self.run: Callable[..., int]
@@ -48,8 +48,7 @@ class Program:
             if isinstance(launch, Loop):
                 address, arguments = runtime().loop, self._loop(launch, placements)
             else:
-                self._code.append(code := machine_code(launch))
-                address = code.address
+                address = self._codes[launch.key].address
                 arguments = [word for x in launch.values() for word in _encode(x, placements)]
             words += [address, len(arguments), *arguments]
         return words
@@ -64,6 +63,15 @@ class Program:
         bodies = [word for table in tables for word in table]
         counts = loop.blocks, loop.steps, loop.nanoseconds, 1 + len(loop.windows)
         return [*counts, len(bodies) - len(tables[-1]), *windows, *bodies]
+
+
+def _kernel_launches(launches: Sequence[Launch]) -> Iterator[Launch]:
+    for launch in launches:
+        if isinstance(launch, Loop):
+            for body in launch.bodies:
+                yield from _kernel_launches(body)
+        else:
+            yield launch
 
 
 def _encode(value: Operand | float, placements: dict[Storage, Placement]) -> tuple[int, ...]:

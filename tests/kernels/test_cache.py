@@ -53,11 +53,11 @@ def test_a_cache_that_cannot_be_written_or_is_off_only_costs_time(compilations, 
 
 def test_another_users_entries_are_not_run(tmp_path, monkeypatch):
     monkeypatch.setenv("TENSORKIT_CACHE_DIR", str(tmp_path))
-    cache.from_disk("key", lambda: b"theirs")
-    assert cache.from_disk("key", lambda: b"mine") == b"theirs"
+    cache.DiskEntry("key").store(b"theirs")
+    assert cache.DiskEntry("key").code == b"theirs"
     status = os.stat_result((0, 0, 0, 0, 54321, 0, 0, 0, 0, 0))
     monkeypatch.setattr(os, "fstat", lambda _: status)
-    assert cache.from_disk("key", lambda: b"mine") == b"mine"
+    assert cache.DiskEntry("key").code is None
 
 
 def test_the_disk_cache_is_bounded_and_spares_other_files(tmp_path, monkeypatch):
@@ -65,7 +65,7 @@ def test_the_disk_cache_is_bounded_and_spares_other_files(tmp_path, monkeypatch)
     monkeypatch.setattr(cache, "MAX_ENTRIES", 20)
     (tmp_path / "notes.code").write_text("mine")
     for number in range(600):
-        cache.from_disk(str(number), lambda: b"code")
+        cache.DiskEntry(str(number)).store(b"code")
     assert len(list(tmp_path.iterdir())) < 120
     assert (tmp_path / "notes.code").read_text() == "mine"
 
@@ -111,3 +111,27 @@ def test_a_users_kernel_has_no_fingerprint_and_a_changed_package_another(tmp_pat
         (tmp_path / "any.py").write_text(text)
         digests.append(cache.package_digest.__wrapped__())
     assert digests[0] is None and len(set(digests)) == 3
+
+
+def test_kernels_compile_side_by_side_in_a_thread_and_in_an_exit_handler(run_python):
+    script = """
+        import atexit, threading
+        import numpy as np, tensorkit as tk
+
+        def check(dtype):
+            x = np.arange(12, dtype=dtype).reshape(3, 4)
+            sums = tk.compile(lambda x: tk.Ops.sum_reduce(x @ x.T, 0) @ (x + 1))(x)
+            print(np.array_equal(sums, (x @ x.T).sum(0) @ (x + 1)))
+
+        tk.Backend.instance().set_threads_number(4)
+        check("float32")
+        print(threading.active_count())
+        atexit.register(check, "int64")
+        threading.Thread(target=lambda: threading.main_thread().join() or check("float64")).start()
+    """
+    assert run_python(script, TENSORKIT_CACHE_DIR="").stdout.split() == [
+        "True",
+        "1",
+        "True",
+        "True",
+    ]

@@ -9,7 +9,7 @@ import tensorkit as tk
 from tensorkit import Ops
 from tensorkit.graph import plan
 from tensorkit.graph.function import Function
-from tensorkit.kernels.cpu.jit import compile_object
+from tensorkit.kernels.cpu.codegen import compile_object
 from tensorkit.kernels.cpu.runtime import render_runtime
 from tensorkit.kernels.cpu.targets import TARGET_NAMES, cpu_target
 
@@ -98,6 +98,9 @@ def test_the_product_keeps_its_tile_in_registers(launches, name, instruction, ro
 
 def test_the_runtime_reads_a_clock_that_arm_lets_programs_read():
     target = cpu_target("arm64")
+    assert "dispatch:" in compile_object(
+        render_runtime(target, "dispatch"), target, as_assembly=True
+    )
     assert "CNTVCT_EL0" in compile_object(render_runtime(target), target, as_assembly=True)
 
 

@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import itertools
-import os
 import re
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkit.kernels.cache import COMPILING, from_disk, from_memory, package_digest, show_source
+from tensorkit.core.backend import Backend
+from tensorkit.kernels.cache import (
+    COMPILING,
+    DiskEntry,
+    from_memory,
+    is_in_memory,
+    package_digest,
+    show_source,
+)
+from tensorkit.kernels.cpu.codegen import LINKS_CLOSELY, compile_object, load_llvm
 from tensorkit.kernels.cpu.targets import running_target
 from tensorkit.kernels.kernel import Launch
-from tensorkit.kernels.target import Target
 
-__all__ = ["MachineCode", "compile_object", "link", "machine_code"]
+__all__ = ["MachineCode", "link", "machine_codes"]
 
-# JITLink keeps code and its constants together, so that short addresses reach. LLVM's older linker,
-# which Windows needs, may put them gigabytes apart.
-_LINKS_CLOSELY = os.name != "nt"
 # An engine keeps 9 KB of each library that it has linked, even once that is unloaded. So engines,
 # which take 125 KB, are replaced, and each goes with the last of its libraries.
 _LIBRARIES_PER_ENGINE = 32
+_MOST_COMPILERS = 8
 _library_numbers = itertools.count()
 
 
@@ -35,81 +42,91 @@ class MachineCode:
     library: object
 
 
-def machine_code(launch: Launch) -> MachineCode:
-    def load() -> MachineCode:
-        show_source(launch.source)
-        library = link(launch.source, launch.fingerprint(), ["run"])
-        return MachineCode(library["run"], library)
+class _Module:
+    """The object code of what `render` gives, which is on disk or else has yet to be compiled.
 
-    return from_memory(launch.key, load)
+    A `fingerprint` decides the source, given the package's own. It spares rendering that again.
+    """
 
+    def __init__(self, render: Callable[[], str], fingerprint: str | None) -> None:
+        self._source = functools.cache(render)
+        digest = fingerprint and package_digest()
+        identity = f"{digest}\n{fingerprint}" if digest else self._source()
+        version = load_llvm().llvm_version_info
+        self._entry = DiskEntry(f"{running_target()}\n{version}\nimports, code\n{identity}")
+        self.is_missing = not self._entry.code
+        self._compiled: bytes | None = None
 
-@functools.cache
-def _llvm() -> Any:
-    import llvmlite.binding as llvm
+    def _compile(self) -> bytes:
+        imports = " ".join(re.findall(r"^declare \S+ @(Py\w+)", self._source(), re.MULTILINE))
+        return b"%s\n%s" % (imports.encode(), compile_object(self._source(), running_target()))
 
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    return llvm
+    def compile_aside(self, slots: threading.Semaphore, threads: contextlib.ExitStack) -> None:
+        """On a thread that `threads` joins. If that fails, `link` compiles again and raises.
 
+        An executor would not do: a fork takes its lock, and then waits for `COMPILING`.
+        """
 
-@functools.cache
-def _machine(target: Target) -> Any:
-    architecture = _llvm().Target.from_triple(target.triple)
-    model = "small" if _LINKS_CLOSELY else "large"
-    return architecture.create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel=model
-    )
+        def work() -> None:
+            with contextlib.suppress(Exception):
+                self._compiled = self._compile()
+            slots.release()
+
+        # Rendering stays on this thread, since it may run a user's code.
+        self._source()
+        slots.acquire()
+        try:
+            (thread := threading.Thread(target=work, name="tensorkit compiler")).start()
+        except RuntimeError:
+            slots.release()
+        else:
+            threads.callback(thread.join)
+
+    def link(self, exports: Sequence[str]) -> Any:
+        entry = self._entry.code or self._entry.store(self._compiled or self._compile())
+        imports, _, code = entry.partition(b"\n")
+        library = load_llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in imports.decode().split():
+            library.import_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
+        for name in exports:
+            library.export_symbol(name)
+        number = next(_library_numbers)
+        return library.link(_engine(number // _LIBRARIES_PER_ENGINE), f"library{number}")
 
 
 @functools.lru_cache(maxsize=1)
 def _engine(generation: int) -> Any:
-    return _llvm().create_lljit_compiler(use_jit_link=_LINKS_CLOSELY, suppress_errors=True)
-
-
-def compile_object(source: str, target: Target, *, as_assembly: bool = False) -> Any:
-    """The object file for `source`, or its assembly text."""
-    llvm, machine = _llvm(), _machine(target)
-    with (
-        COMPILING,
-        llvm.create_context() as context,
-        llvm.parse_assembly(source, context) as module,
-    ):
-        module.data_layout = str(machine.target_data)
-        module.verify()
-        builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
-        # Kernels come unrolled and in vectors. A full pipeline costs much time and gains little.
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(module, builder)
-        # llvmlite's own `close` does nothing here, and would leak 70 KB for each kernel.
-        llvm.NewPassManager._dispose(passes)
-        passes.detach()
-        return machine.emit_assembly(module) if as_assembly else machine.emit_object(module)
+    return load_llvm().create_lljit_compiler(use_jit_link=LINKS_CLOSELY, suppress_errors=True)
 
 
 def link(render: Callable[[], str], fingerprint: str | None, exports: Sequence[str]) -> Any:
-    """A library that maps each of `exports` to its address, for as long as it is referenced.
+    """A library that maps each of `exports` to its address, for as long as it is referenced."""
+    with COMPILING:
+        return _Module(render, fingerprint).link(exports)
 
-    A `fingerprint` decides the source, given the package's own. It spares rendering that again.
-    """
-    llvm, target, source = _llvm(), running_target(), functools.cache(render)
 
-    def produce() -> bytes:
-        imports = re.findall(r"^declare \S+ @(Py\w+)", source(), re.MULTILINE)
-        return b"%s\n%s" % (" ".join(imports).encode(), compile_object(source(), target))
+def machine_codes(launches: Iterable[Launch]) -> dict[Hashable, MachineCode]:
+    """The code of each, by its key. What is in neither cache is compiled on the back end's number
+    of threads, all of which have ended when this returns."""
+    distinct = {each.key: each for each in launches}
 
-    identity = (
-        f"{package_digest()}\n{fingerprint}" if fingerprint and package_digest() else source()
-    )
-    entry = from_disk(f"{target}\n{llvm.llvm_version_info}\nimports, code\n{identity}", produce)
-    imports, _, code = entry.partition(b"\n")
-    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    for name in imports.decode().split():
-        library.import_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
-    for name in exports:
-        library.export_symbol(name)
-    number = next(_library_numbers)
-    return library.link(_engine(number // _LIBRARIES_PER_ENGINE), f"library{number}")
+    def load(key: Hashable) -> MachineCode:
+        show_source(distinct[key].source)
+        library = modules[key].link(["run"])
+        return MachineCode(library["run"], library)
+
+    with COMPILING:
+        # Those in memory are taken first, so that loading the others cannot drop them.
+        codes = {x: from_memory(x, functools.partial(load, x)) for x in distinct if is_in_memory(x)}
+        modules = {
+            key: _Module(launch.source, launch.fingerprint())
+            for key, launch in distinct.items()
+            if key not in codes
+        }
+        missing = [each for each in modules.values() if each.is_missing]
+        if (count := min(len(missing), Backend().threads_number, _MOST_COMPILERS)) > 1:
+            slots = threading.Semaphore(count)
+            with contextlib.ExitStack() as threads:
+                for each in missing:
+                    each.compile_aside(slots, threads)
+        return codes | {key: from_memory(key, functools.partial(load, key)) for key in modules}

@@ -14,7 +14,7 @@ from tensorkit.kernels.cpu.host import HostBuilder
 from tensorkit.kernels.cpu.objects import HEAD, ArrayWord, Known, Objects, TensorWord
 from tensorkit.kernels.language import Tensor
 
-__all__ = ["FUNCTIONS", "MAX_ARGUMENTS"]
+__all__ = ["CALL_FUNCTIONS", "FUNCTIONS", "MAX_ARGUMENTS"]
 
 MAX_ARGUMENTS = 1024
 _KEY_WORDS = 16 * MAX_ARGUMENTS
@@ -28,11 +28,27 @@ _DLPACK_CPU = 1
 
 
 class _Key:
-    """Words at `address`, of which the first counts the rest. A function that adds to them returns
-    1 if the call can have no key."""
+    """Words at `address`, of which the first counts the rest. For a call that can have no key, the
+    function that is being built returns a new reference to `None`."""
 
-    def __init__(self, h: HostBuilder, address: Expr) -> None:
-        self._h, self._words = h, h.words(address)
+    def __init__(self, h: HostBuilder, known: Expr, address: Expr | None = None) -> None:
+        self._h, self._known = h, known
+        self.address = h.stack(_KEY_WORDS + 2) if address is None else address
+        self._words = h.words(self.address)
+        if address is None:
+            self._words[0] = 0
+
+    def give_up_if(self, condition: Expr) -> None:
+        with self._h.when(condition):
+            self._h.return_if(True, self._h.call("no_key", self._known))
+
+    def add_option(self, value: Expr, depth: Scalar) -> None:
+        refusal = self._h.call("add_option", self._known, self.address, value, depth)
+        self._h.return_if(refusal, refusal)
+
+    def finish(self) -> None:
+        size = 8 * self._words[0]
+        self._h.return_if(True, self._h.call("PyBytes_FromStringAndSize", self.address + 8, size))
 
     def add(self, *words: Scalar) -> None:
         length = self._words[0]
@@ -41,22 +57,23 @@ class _Key:
         self._words[0] = length + len(words)
 
     def require_room(self, count: Scalar) -> None:
-        self._h.return_if(self._words[0] + count >= _KEY_WORDS, 1)
+        self.give_up_if(self._words[0] + count >= _KEY_WORDS)
 
     def integer(self, value: Expr) -> Expr:
         h = self._h
         number: Expr = h.call("PyLong_AsLongLongAndOverflow", value, overflow := h.stack(1))
-        h.return_if(h.words(overflow, "int32")[0] != 0, 1)
+        self.give_up_if(h.words(overflow, "int32")[0] != 0)
         return number
 
 
-def add_layouts(
-    h: HostBuilder, known: Expr, address: Expr, given: Expr, inputs: Expr, out: Expr, by_value: Expr
+def _add_layouts(
+    h: HostBuilder, known: Expr, key: _Key, call: tuple[Expr, ...], *, reads_torch: bool
 ) -> None:
-    objects, key = Objects(h, known), _Key(h, address)
+    """`call` is a tuple, how many of it are inputs, `out`, and whether ints count by value."""
+    objects, (given, inputs, out, by_value) = Objects(h, known), call
     first, low, high = (h.scratch(MAX_ARGUMENTS, "int64") for _ in range(3))
     count = objects.count(inputs, out)
-    h.return_if(count > MAX_ARGUMENTS, 1)
+    key.give_up_if(count > MAX_ARGUMENTS)
     key.add(inputs * 2 + objects.is_a(out, Known.TUPLE), count)
 
     def add_axes(data: Expr, size: Expr, rank: Expr, axes: list[Tensor], unit: Scalar) -> None:
@@ -78,16 +95,15 @@ def add_layouts(
         low[position] = high[position] = 0
         is_array = objects.is_a(value, Known.NDARRAY, Known.DEVICE_ARRAY)
         is_number = objects.is_a(value, Known.INT, Known.BOOL, Known.FLOAT) & (position < inputs)
-        # Only the caller that reads options takes PyTorch's tensors.
-        is_torch = objects.is_a(value, Known.TORCH) & (by_value > 1)
-        h.return_if(~(is_array | is_number | is_torch), 1)
+        is_torch = objects.is_a(value, Known.TORCH) & reads_torch
+        key.give_up_if(~(is_array | is_number | is_torch))
         with h.when(objects.is_a(value, Known.INT, Known.BOOL)):
             number = key.integer(value)
             # Unless the value itself counts, only which dtypes hold it does, and its sign.
             kinds = convert(number < 0, "int64")
             for span in INTEGER_RANGE.values():
                 kinds = 2 * kinds + ((number >= span[0]) & (number <= span[-1]))
-            key.add(select(by_value & 1, number, kinds))
+            key.add(select(by_value, number, kinds))
         with h.when(is_array):
             array, ints = h.words(value), h.words(value, "int32")
             rank, dtype = ints[2 * ArrayWord.RANK], h.words(array[ArrayWord.DTYPE])
@@ -96,21 +112,10 @@ def add_layouts(
             key.add(rank | flags, dtype[_DTYPE_IDENTITY])
             axes = [h.words(array[each]) for each in (ArrayWord.SHAPE, ArrayWord.STRIDES)]
             add_axes(array[ArrayWord.DATA], dtype[_DTYPE_ITEMSIZE], rank, axes, 1)
-        with h.when(is_torch):
-            h.return_if(h.call("is_special", known, value), 1)
-            place, has_failed = objects.tensor(value)
-            h.return_if(has_failed, 1)
-            tensor = h.words(place)
-            data, form = (
-                tensor[TensorWord.DATA] + tensor[TensorWord.OFFSET],
-                tensor[TensorWord.FORM],
-            )
-            rank, size = form & 0xFFFFFFFF, form >> 43 & 0x1F
-            is_usable = (tensor[TensorWord.DEVICE] & 0xFF == _DLPACK_CPU) & (data != 0)
-            h.return_if(~is_usable | (rank > _MAX_NUMPY_RANK) | (data & (size - 1) != 0), 1)
-            key.add(form)
-            axes = [h.words(tensor[each]) for each in (TensorWord.SHAPE, TensorWord.STRIDES)]
-            add_axes(data, size, rank, axes, size)
+        if reads_torch:
+            with h.when(is_torch):
+                key.give_up_if(h.call("is_special", known, value))
+                add_axes(*_tensor_layout(h, objects, key, value))
 
     # Where an output's span meets another's, their distance decides which elements they share.
     for output in h.range(inputs, count):
@@ -119,6 +124,22 @@ def add_layouts(
                 key.require_room(3)
                 key.add(-output - 1, other, first[other] - first[output])
     key.add(0)
+
+
+def _tensor_layout(
+    h: HostBuilder, objects: Objects, key: _Key, value: Expr
+) -> tuple[Expr, Expr, Expr, list[Tensor], Expr]:
+    """Adds the dtype and rank of one of PyTorch's tensors, and gives what its axes need."""
+    place, has_failed = objects.tensor(value)
+    key.give_up_if(has_failed)
+    tensor = h.words(place)
+    data, form = tensor[TensorWord.DATA] + tensor[TensorWord.OFFSET], tensor[TensorWord.FORM]
+    rank, size = form & 0xFFFFFFFF, form >> 43 & 0x1F
+    is_usable = (tensor[TensorWord.DEVICE] & 0xFF == _DLPACK_CPU) & (data != 0)
+    key.give_up_if(~is_usable | (rank > _MAX_NUMPY_RANK) | (data & (size - 1) != 0))
+    key.add(form)
+    axes = [h.words(tensor[each]) for each in (TensorWord.SHAPE, TensorWord.STRIDES)]
+    return data, size, rank, axes, size
 
 
 def is_special(h: HostBuilder, known: Expr, tensor: Expr) -> None:
@@ -147,14 +168,10 @@ def is_special(h: HostBuilder, known: Expr, tensor: Expr) -> None:
 def add_option(h: HostBuilder, known: Expr, address: Expr, value: Expr, depth: Expr) -> None:
     """Numbers and containers count by their contents. All else counts by its identity, so whoever
     keeps the key must keep that object. At depth 0 a dict's "out" is left out."""
-    objects, key = Objects(h, known), _Key(h, address)
-    h.return_if(depth > _MAX_NESTING, 1)
+    objects, key = Objects(h, known), _Key(h, known, address)
+    key.give_up_if(depth > _MAX_NESTING)
     key.require_room(3)
     key.add(objects.type_of(value))
-
-    def add_member(member: Expr) -> None:
-        h.return_if(h.call("add_option", known, address, member, depth + 1), 1)
-
     with h.when(objects.is_a(value, Known.INT)):
         key.add(key.integer(value))
         h.return_if(True)
@@ -165,8 +182,8 @@ def add_option(h: HostBuilder, known: Expr, address: Expr, value: Expr, depth: E
         with h.when(objects.is_a(value, kind)):
             key.add(size := h.call(f"{name}_Size", value))
             for position in h.range(size):
-                h.return_if((member := h.call(f"{name}_GetItem", value, position)) == 0, 1)
-                add_member(member)
+                key.give_up_if((member := h.call(f"{name}_GetItem", value, position)) == 0)
+                key.add_option(member, depth + 1)
             h.return_if(True)
     with h.when(objects.is_a(value, Known.DICT)):
         words = h.words(cursor := h.stack(3))
@@ -175,51 +192,46 @@ def add_option(h: HostBuilder, known: Expr, address: Expr, value: Expr, depth: E
             more = h.call("PyDict_Next", value, cursor, cursor + 8, cursor + 16, result="int32")
             h.leave_if(more == 0)
             with h.when((depth > 0) | (words[1] != objects.known[Known.OUT])):
-                add_member(words[1])
-                add_member(words[2])
+                key.add_option(words[1], depth + 1)
+                key.add_option(words[2], depth + 1)
         key.add(0)
         h.return_if(True)
-    h.return_if((digest := h.call("PyObject_Hash", value)) == -1, 1)
+    key.give_up_if((digest := h.call("PyObject_Hash", value)) == -1)
     key.add(value, digest)
 
 
-def _new_key(h: HostBuilder) -> Expr:
-    h.words(address := h.stack(_KEY_WORDS + 2))[0] = 0
-    return address
-
-
-def _give_up_if(h: HostBuilder, objects: Objects, condition: Expr) -> None:
-    with h.when(condition):
-        h.call("PyErr_Clear", result=None)
-        h.return_if(True, objects.own(objects.known[Known.NONE]))
-
-
-def _finish(h: HostBuilder, key: Expr) -> None:
-    h.return_if(True, h.call("PyBytes_FromStringAndSize", key + 8, 8 * h.words(key)[0]))
+def no_key(h: HostBuilder, known: Expr) -> None:
+    objects = Objects(h, known)
+    h.call("PyErr_Clear", result=None)
+    h.return_if(True, objects.own(objects.known[Known.NONE]))
 
 
 def describe(h: HostBuilder, known: Expr, parameters: Expr, count: Expr) -> None:
     """Follows CPython's METH_FASTCALL convention."""
-    objects, key, given = Objects(h, known), _new_key(h), h.words(parameters)
-    inputs, by_value = h.call("PyTuple_Size", given[0]), objects.is_given(given[2])
-    arguments = given[0], inputs, given[1], convert(by_value, "int64")
-    _give_up_if(h, objects, h.call("add_layouts", known, key, *arguments))
-    _finish(h, key)
+    key, given = _Key(h, known), h.words(parameters)
+    call = (
+        given[0],
+        h.call("PyTuple_Size", given[0]),
+        given[1],
+        Objects(h, known).is_given(given[2]),
+    )
+    _add_layouts(h, known, key, call, reads_torch=False)
+    key.finish()
 
 
 def call_key(
     h: HostBuilder, known: Expr, given: Expr, inputs: Expr, out: Expr, options: Expr, by_value: Expr
 ) -> None:
     """Those of `given` after the first `inputs` are options, as are the dict `options`, if any."""
-    objects, key = Objects(h, known), _new_key(h)
-    _give_up_if(h, objects, h.call("add_layouts", known, key, given, inputs, out, by_value + 2))
+    key = _Key(h, known)
+    _add_layouts(h, known, key, (given, inputs, out, by_value), reads_torch=True)
     for position in h.range(inputs, h.call("PyTuple_Size", given)):
-        option = h.call("PyTuple_GetItem", given, position)
-        _give_up_if(h, objects, h.call("add_option", known, key, option, 1))
+        key.add_option(h.call("PyTuple_GetItem", given, position), 1)
     with h.when(options):
-        _Key(h, key).add(0)
-        _give_up_if(h, objects, h.call("add_option", known, key, options, 0))
-    _finish(h, key)
+        key.add(0)
+        key.add_option(options, 0)
+    key.finish()
 
 
-FUNCTIONS = (add_layouts, is_special, add_option, describe, call_key)
+FUNCTIONS = (no_key, describe)
+CALL_FUNCTIONS = (no_key, is_special, add_option, call_key)

@@ -29,34 +29,59 @@ from tensorkit.kernels.target import Target
 __all__ = ["Runtime", "render_runtime", "runtime"]
 
 _FASTCALL, _WITH_KEYWORDS = 0x80, 0x3
-# The functions that Python calls, with CPython's flags for their conventions.
-_BUILT_IN = {
-    "describe": _FASTCALL,
-    "run": _FASTCALL,
-    "new_view": _FASTCALL,
-    "dispatch": _WITH_KEYWORDS,
+# The two libraries: their functions, and those that are exported with CPython's flags for their
+# conventions. A program that repeats no call needs only the first, and so starts sooner.
+_LIBRARIES = {
+    "runtime": (
+        (*pool.FUNCTIONS, *tables.FUNCTIONS, *keys.FUNCTIONS, *launcher.FUNCTIONS),
+        {"describe": _FASTCALL, "run": _FASTCALL, "run_loop": 0, "clock": 0},
+    ),
+    "dispatch": (
+        (*keys.CALL_FUNCTIONS, *dispatch.FUNCTIONS),
+        {"dispatch": _WITH_KEYWORDS, "new_view": _FASTCALL},
+    ),
 }
 # Positions in NumPy's table of C functions, and in DLPack's.
 _NEW_FROM_DESCR, _SET_BASE_OBJECT, _TENSOR_FROM_OBJECT = 94, 282, 5
 _DLPACK_MAJOR = 1
 
 
-def render_runtime(target: Target) -> str:
-    bodies = (body for each in (pool, tables, keys, launcher, dispatch) for body in each.FUNCTIONS)
-    return "; runtime\n" + render_module([HostBuilder.function(b, target) for b in bodies], target)
+def render_runtime(target: Target, library: str = "runtime") -> str:
+    functions = [HostBuilder.function(body, target) for body in _LIBRARIES[library][0]]
+    return f"; {library}\n{render_module(functions, target)}"
+
+
+class _Library:
+    def __init__(self, name: str) -> None:
+        render, exports = (
+            functools.partial(render_runtime, running_target(), name),
+            _LIBRARIES[name][1],
+        )
+        self.addresses = link(render, f"{name} {HEAD}", list(exports))
+        self._names = {each: ctypes.create_string_buffer(each.encode()) for each in exports}
+        self._definitions = {
+            each: (ctypes.c_void_p * 4)(ctypes.addressof(text), self.addresses[each], exports[each])
+            for each, text in self._names.items()
+        }
+        # Workers may still be in this code while the interpreter shuts down.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def bound(self, name: str, owner: object) -> Callable[..., Any]:
+        """A built-in function of Python, whose first argument is `owner`."""
+        function: Callable[..., Any] = _new_function(self._definitions[name], owner, None)
+        return function
 
 
 class Runtime:
     """The functions of `keys`, `launcher` and `dispatch`, and the address of a `loop`'s entry."""
 
     def __init__(self) -> None:
-        render = functools.partial(render_runtime, running_target())
-        self._library = link(render, f"runtime {HEAD}", (*_BUILT_IN, "run_loop", "clock"))
-        self.loop: int = self._library["run_loop"]
+        library = _Library("runtime")
+        self.loop: int = library.addresses["run_loop"]
         state = get_device().address
         rate = ctypes.c_int64.from_address(state + 8 * pool.Pool.TICKS_PER_MILLISECOND)
         rate.value = _ticks_per_millisecond(
-            ctypes.PYFUNCTYPE(ctypes.c_int64)(self._library["clock"])
+            ctypes.PYFUNCTYPE(ctypes.c_int64)(library.addresses["clock"])
         )
         self._known, self._kept = bytearray(8 * len(Known)), list[Any]()
         self._words = memoryview(self._known).cast("Q")
@@ -67,26 +92,28 @@ class Runtime:
         self._words[Known.NEW_ARRAY] = numpy[_NEW_FROM_DESCR]
         self._words[Known.SET_BASE] = numpy[_SET_BASE_OBJECT]
         self._words[Known.ARRAY_SLOT], self._words[Known.POOL] = _array_slot(), state
-        self._definitions = {name: self._definition(name) for name in _BUILT_IN}
-        self.describe: Callable[..., bytes | None] = self._bound("describe", self._known)
-        self.run: Callable[..., int] = self._bound("run", self._known)
-        self._new_view = self._bound("new_view", self._known)
-        # Workers may still be in this code while the interpreter shuts down.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        self.describe: Callable[..., bytes | None] = library.bound("describe", self._known)
+        self.run: Callable[..., int] = library.bound("run", self._known)
+
+    @functools.cached_property
+    def _dispatch(self) -> _Library:
+        return _Library("dispatch")
 
     def dispatcher(self, *fields: Any) -> Callable[..., Any]:
         """`dispatch`, for the `Dispatch` that has these fields after its first."""
-        return self._bound("dispatch", dispatch.Dispatch(self._known, *fields))
+        return self._dispatch.bound("dispatch", dispatch.Dispatch(self._known, *fields))
 
     def view_maker(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], TensorView]:
         """Makes aligned C-ordered views whose contents are arbitrary."""
         nbytes = math.prod(shape) * dtype.itemsize + ALIGN_BYTES
         allocate = functools.partial(np.empty, nbytes, np.dtype(np.uint8))
-        return functools.partial(self._new_view, allocate, dtype, np.int64(shape).tobytes())
+        new_view = self._dispatch.bound("new_view", self._known)
+        return functools.partial(new_view, allocate, dtype, np.int64(shape).tobytes())
 
-    def admit_torch(self, torch: Any) -> None:
-        """Lets warm calls read its tensors, if it has a table of DLPack that is known here."""
-        capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    def admit_torch(self) -> None:
+        """Lets warm calls read PyTorch's tensors, if it is loaded with a known DLPack table."""
+        torch: Any = sys.modules.get("torch")
+        capsule = getattr(getattr(torch, "Tensor", None), "__dlpack_c_exchange_api__", None)
         if self._words[Known.TORCH] or capsule is None:
             return
         table = _table(capsule, b"dlpack_exchange_api")
@@ -99,14 +126,6 @@ class Runtime:
     def _address(self, value: object) -> int:
         self._kept.append(value)
         return id(value)
-
-    def _definition(self, name: str) -> Any:
-        self._kept.append(text := ctypes.create_string_buffer(name.encode()))
-        return (ctypes.c_void_p * 4)(ctypes.addressof(text), self._library[name], _BUILT_IN[name])
-
-    def _bound(self, name: str, owner: object) -> Callable[..., Any]:
-        function: Callable[..., Any] = _new_function(self._definitions[name], owner, None)
-        return function
 
 
 _new_function = ctypes.PYFUNCTYPE(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorkit.core.cuda.context import Context
-from tensorkit.kernels.cache import from_disk, from_memory, show_source
+from tensorkit.kernels.cache import DiskEntry, from_memory, show_source
 from tensorkit.kernels.cuda.render import render_cuda
 from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.target import CUDA
@@ -51,8 +51,8 @@ def _image(context: Context, source: str) -> bytes:
     # For a GPU that is newer than NVRTC, the driver finishes the work from PTX.
     architecture = f"{'sm' if known == context.capability else 'compute'}_{known}"
     options = (f"-arch={architecture}", *NVRTC_OPTIONS)
-    description = f"{options}\n{nvrtc.getVersion()}\n{source}"
-    return from_disk(description, lambda: run_nvrtc(nvrtc, source, options)[0])
+    entry = DiskEntry(f"{options}\n{nvrtc.getVersion()}\n{source}")
+    return entry.code or entry.store(run_nvrtc(nvrtc, source, options)[0])
 
 
 def run_nvrtc(nvrtc: Any, source: str, options: Sequence[str]) -> tuple[bytes, str]:
