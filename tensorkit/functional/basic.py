@@ -26,7 +26,6 @@ __all__ = [
     "bits",
     "copysign",
     "float_format",
-    "floor_divide",
     "fma",
     "is_finite",
     "lazily",
@@ -38,7 +37,6 @@ __all__ = [
     "polynomial",
     "quotient",
     "rarely",
-    "remainder",
     "round_half_away",
     "rounding",
     "sign",
@@ -208,32 +206,3 @@ def round_half_away(x: Expr) -> Expr:
 def quotient(x: Scalar, y: Scalar) -> Expr:
     """The cheap `x // y` for indices: `x` is known not to be negative, and `y` to be positive."""
     return primitive("quotient", *unify(x, y, dtype="int64"))
-
-
-def _divmod(x: Expr, y: Expr) -> tuple[Expr, Expr]:
-    """Python's `divmod`, with NumPy's values where that would raise."""
-    if x.is_float:
-        rest = library("fmod", x, y)
-        ratio = (x - rest) / y
-    elif y.op == "constant" and y.data > 0 and y.data.bit_count() == 1:
-        return x >> (y.data.bit_length() - 1), x & (y.data - 1)
-    else:
-        # The hardware traps on x / 0 and on INT_MIN / -1, where 0 and -x are wanted.
-        traps = (y == 0) if y.dtype == "uint8" else (y == 0) | (y == -1)
-        ratio = select(traps, x * y, primitive("quotient", x, select(traps, 1, y)))
-        rest = select(traps, 0, x - ratio * y)
-    overshot = (rest != 0) & ((rest < 0) ^ (y < 0))
-    ratio, rest = select(overshot, ratio - 1, ratio), select(overshot, rest + y, rest)
-    if not x.is_float:
-        return ratio, rest
-    whole = rounding("floor", ratio)
-    whole = copysign(select(ratio - whole > 0.5, whole + 1, whole), x / y)
-    return select(y == 0, x / y, whole), copysign(rest, y)
-
-
-def floor_divide(x: Expr, y: Expr) -> Expr:
-    return _divmod(x, y)[0]
-
-
-def remainder(x: Expr, y: Expr) -> Expr:
-    return _divmod(x, y)[1]

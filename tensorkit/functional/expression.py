@@ -165,9 +165,9 @@ class Expr:
 
 
 def _division(name: str, x: Scalar, y: Scalar) -> Expr:
-    from tensorkit.functional import basic
+    from tensorkit.functional import division
 
-    result: Expr = getattr(basic, name)(*unify(x, y))
+    result: Expr = getattr(division, name)(*unify(x, y))
     return result
 
 

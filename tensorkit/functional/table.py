@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable
 
 from tensorkit.functional import basic, gaussian, trigonometry
+from tensorkit.functional.division import floor_divide, remainder
 from tensorkit.functional.exponential import exp, expm1, sigmoid, silu, tanh
 from tensorkit.functional.expression import Expr, constant, convert, primitive, select
 from tensorkit.functional.formula import Formula, Promotion
@@ -134,8 +135,8 @@ PYTHON_OPERATORS = (
     _test("bitwise_and", operator.and_, "integral"),
     _test("bitwise_or", operator.or_, "integral"),
     _test("bitwise_xor", operator.xor, "integral"),
-    Formula("floor_divide", basic.floor_divide, _flat, "numeric"),
-    Formula("remainder", basic.remainder, lambda x, y, r: (1, -(x // y)), "numeric"),
+    Formula("floor_divide", floor_divide, _flat, "numeric"),
+    Formula("remainder", remainder, lambda x, y, r: (1, -(x // y)), "numeric"),
 )
 
 FORMULAS = {formula.name: formula for formula in (*OPS, *PYTHON_OPERATORS)}

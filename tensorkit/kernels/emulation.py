@@ -4,7 +4,16 @@ from __future__ import annotations
 
 import functools
 
-from tensorkit.functional.basic import bits, copysign, float_format, is_finite, two_sum, with_bits
+from tensorkit.functional.basic import (
+    bits,
+    copysign,
+    float_format,
+    is_finite,
+    lazily,
+    rounding,
+    two_sum,
+    with_bits,
+)
 from tensorkit.functional.expression import Expr, bitcast, constant, convert, select
 from tensorkit.kernels.target import C99, Target
 
@@ -26,6 +35,9 @@ def emulate(expr: Expr, target: Target) -> Expr | None:
         return a * b + c if expr.op == "mul_add" else _fused_multiply_add(a, b, c)
     if expr.op in ("floor", "ceil", "trunc") and _lacks(target, "avx2"):
         return _round(expr.op, expr.args[0])
+    if expr.op == "quotient" and target.is_native and expr.varying and expr.data is None:
+        x, y = expr.args
+        return None if y.op == "constant" else _quotient(x, y)
     return None
 
 
@@ -73,6 +85,18 @@ def _fused_multiply_add(a: Expr, b: Expr, c: Expr) -> Expr:
     total, sum_error = two_sum(product, c)
     error = product_error + sum_error
     return select(is_finite(error) & (error != 0), total + error, total)
+
+
+def _quotient(x: Expr, y: Expr) -> Expr:
+    """No processor divides vectors of integers, but floats that hold them give the same."""
+    if x.dtype != "int64":
+        return Expr("convert", x.dtype, (x / y,))
+    # Few processors convert vectors of int64, but the low bits of this float can hold one.
+    shifter = constant(1.5 * 2.0**52, "float64")
+    dividend, divisor = (with_bits(each + bits(shifter)) - shifter for each in (x, y))
+    whole = bits(rounding("trunc", dividend / divisor) + shifter) - bits(shifter)
+    is_large = ((x + 2**51) | (y + 2**51)) & -(2**52) != 0
+    return lazily(is_large, Expr("quotient", x.dtype, (x, y), "lane by lane"), whole)
 
 
 def _round(direction: str, x: Expr) -> Expr:

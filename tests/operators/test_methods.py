@@ -65,6 +65,22 @@ def test_division_with_remainder_at_every_corner(function, dtype):
         assert_close(function(tk.view(x), tk.view(y)), function(x, y), ulps=0)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64", "uint8"])
+@pytest.mark.parametrize("function", [operator.floordiv, operator.mod])
+def test_division_with_remainder_near_whole_ratios_of_every_size(function, dtype):
+    random, count = np.random.default_rng(0), 20_000
+    with np.errstate(all="ignore"):
+        y = random.integers(0, 256, count * np.dtype(dtype).itemsize, "uint8").view(dtype)
+        width = 8 * y.itemsize
+        ratio = random.integers(-(2**63), 2**63, count) >> random.integers(64 - width, 64, count)
+        step = random.integers(-1, 2, count).astype(dtype)
+        if "int" in dtype:
+            y = y >> random.integers(0, width, count).astype(dtype)
+        x = y * ratio.astype(dtype)
+        x += step if "int" in dtype else step * np.spacing(x)
+        assert_close(function(tk.view(x), tk.view(y)), function(x, y), ulps=0)
+
+
 @pytest.mark.parametrize("function", [operator.floordiv, operator.mod])
 @pytest.mark.parametrize("divisor", [1, 4, 3, -4, 0])
 def test_division_by_a_compiled_constant(function, divisor):
