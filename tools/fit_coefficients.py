@@ -1,10 +1,10 @@
-"""Fit the polynomials of tensorkit/functional and write them to coefficients.py there.
+"""Fit the polynomials and ratios of tensorkit/functional and write them to coefficients.py there.
 
     python tools/fit_coefficients.py
 
 Each fit minimises the largest relative error of the finished function, by Remez exchange on a
-grid. Coefficients are rounded one at a time, lowest first, and the higher ones absorb each rounding
-by least squares.
+grid. A polynomial's coefficients are rounded one at a time, lowest first, and the higher ones
+absorb each rounding by least squares.
 """
 
 import struct
@@ -16,7 +16,7 @@ import mpmath as mp
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from tensorkit.functional.gaussian import ERF_LIMIT, GELU_LIMIT, GELU_PIVOT  # noqa: E402
+from tensorkit.functional.gaussian import ERF_LIMIT, GELU_LIMIT  # noqa: E402
 
 mp.mp.dps = 90
 PRECISION = {"float32": 24, "float64": 53}
@@ -41,35 +41,46 @@ def alternating_peaks(errors, count):
     return peaks
 
 
-def errors_of(coefficients, points, values, weights):
+def errors_of(above, below, points, values, weights):
     return [
-        (mp.polyval(coefficients[::-1], x) - value) * weight
+        (mp.polyval(above[::-1], x) / mp.polyval(below[::-1], x) - value) * weight
         for x, value, weight in zip(points, values, weights, strict=True)
     ]
 
 
-def remez(points, values, weights, terms):
-    """The coefficients with the least weighted error."""
-    reference = [(2 * i + 1) * len(points) // (2 * terms + 2) for i in range(terms + 1)]
+def remez(points, values, weights, terms, terms_below=1):
+    """The numerator and the denominator, which starts with 1, of the least weighted error."""
+    count, below = terms + terms_below, [1]
+    reference = [(2 * i + 1) * len(points) // (2 * count) for i in range(count)]
     for _ in range(50):
         rows = [
-            [points[i] ** power for power in range(terms)] + [(-1) ** row / weights[i]]
+            [points[i] ** power for power in range(terms)]
+            + [-values[i] * points[i] ** power for power in range(1, terms_below)]
+            + [(-1) ** row * mp.polyval(below[::-1], points[i]) / weights[i]]
             for row, i in enumerate(reference)
         ]
         *solution, level = mp.lu_solve(mp.matrix(rows), mp.matrix([values[i] for i in reference]))
-        errors = errors_of(solution, points, values, weights)
+        above, below = solution[:terms], [1, *solution[terms:]]
+        errors = errors_of(above, below, points, values, weights)
         if max(map(abs, errors)) < 1.01 * abs(level):
-            return solution
-        reference = alternating_peaks(errors, terms + 1)
+            return above, below
+        reference = alternating_peaks(errors, count)
     raise RuntimeError("the Remez exchange did not converge")
 
 
-def fit(sample, low, high, terms, dtype):
-    """`sample(t)` gives the polynomial's wanted value at t, and the weight of an error there."""
+def on_grid(sample, low, high):
+    """`sample(t)` gives the wanted value at t, and the weight of an error there."""
     middle, half = (mp.mpf(high) + low) / 2, (mp.mpf(high) - low) / 2
     points = [middle - half * mp.cos(mp.pi * (i + 0.5) / GRID) for i in range(GRID)]
-    values, weights = zip(*map(sample, points), strict=True)
-    result = remez(points, values, weights, terms)
+    return points, *zip(*map(sample, points), strict=True)
+
+
+def fit_ratio(grid, terms, dtype):
+    return [[rounded(each, dtype) for each in part] for part in remez(*grid, terms, terms)]
+
+
+def fit_polynomial(grid, terms, dtype):
+    (points, _, weights), (result, _) = grid, remez(*grid, terms)
     moments = [
         mp.fsum(weight**2 * x**power for x, weight in zip(points, weights, strict=True))
         for power in range(2 * terms)
@@ -82,7 +93,12 @@ def fit(sample, low, high, terms, dtype):
             shares = mp.lu_solve(gram, mp.matrix([moments[i + power] for i in higher]))
             for i, share in zip(higher, shares, strict=True):
                 result[i] += lost * share
-    return result, max(map(abs, errors_of(result, points, values, weights)))
+    return result
+
+
+def report(name, dtype, grid, above, below=(1,)):
+    error = max(map(abs, errors_of(above, below, *grid)))
+    print(f"{name:10} {dtype}: {float(error * 2 ** PRECISION[dtype]):.3g} half-ULP")
 
 
 def exp(r):
@@ -129,8 +145,7 @@ def erf(square, dtype):
     return u / x - 1, x / u * max(remainder, 2.0 ** (1 - PRECISION[dtype]))
 
 
-def gelu(t):
-    a = GELU_PIVOT * (1 + t) / (1 - t)
+def gelu(a):
     d = mp.exp(-a * a / 2) / mp.ncdf(-a)
     return (d - 2) / a - 2.5, a / d
 
@@ -140,7 +155,6 @@ def polynomials(dtype):
     r = 0.5005 * mp.ln2
     root = mp.sqrt(2)
     s = (root - 1) / (root + 1) * 1.001
-    t = (GELU_LIMIT[dtype] - GELU_PIVOT) / (GELU_LIMIT[dtype] + GELU_PIVOT)
     # In float32 the count of turns can be off by a hundredth at the largest arguments.
     turn = mp.pi * (1.02 if dtype == "float32" else 1.0001)
     return [
@@ -149,7 +163,8 @@ def polynomials(dtype):
         ("COTH", "h coth h = 1 + h^2 P(h^2)", coth, 0, (r / 2) ** 2, 2, 5),
         ("LOG", "log(1 + f) = f + f^2 P(f)", log, 1 / root - 1, root - 1, 8, 0),
         ("ATANH", "2 atanh s = 2s + s^3 P(s^2)", atanh, 0, s**2, 0, 7),
-        ("ATANH_TAIL", "2 atanh s = 2s + 2/3 s^3 + s^5 P(s^2)", atanh_tail, 0, s**2, 0, 8),
+        ("ATANH_WIDE", "The same, up to s = 1/3", atanh, 0, 0.334**2, 4, 9),
+        ("ATANH_TAIL", "2 atanh s = 2s + 2/3 s^3 + s^5 P(s^2)", atanh_tail, 0, s**2, 3, 7),
         ("SIN", "sin r = r + r^3 P(r^2)", sin, 0, (turn / 2) ** 2, 4, 8),
         ("COT", "r cot r = 1 + r^2 P(r^2)", cot, 0, (turn / 4) ** 2, 4, 9),
         (
@@ -158,7 +173,6 @@ def polynomials(dtype):
             lambda square: erf(square, dtype),
             *(0, ERF_LIMIT[dtype] ** 2, 10, 28),
         ),
-        ("GELU", "k(a) = P((a - pivot) / (a + pivot))", gelu, -1, t, 11, 24),
     ]
 
 
@@ -177,15 +191,23 @@ def main():
         for name, meaning, sample, low, high, *terms in polynomials(dtype):
             rows = tables.setdefault((name, meaning), [])
             if terms[column]:
-                values, error = fit(sample, low, high, terms[column], dtype)
-                rows.append((dtype, values))
-                print(f"{name:10} {dtype}: {float(error * 2 ** PRECISION[dtype]):.3g} half-ULP")
+                grid = on_grid(sample, low, high)
+                rows.append((dtype, values := fit_polynomial(grid, terms[column], dtype)))
+                report(name, dtype, grid, values)
+    for dtype, terms in (("float32", 5), ("float64", 11)):
+        grid = on_grid(gelu, 0, GELU_LIMIT[dtype])
+        above, below = fit_ratio(grid, terms, dtype)
+        tables.setdefault(("GELU_ABOVE", "The numerator of k(a)"), []).append((dtype, above))
+        tables.setdefault(("GELU_BELOW", "The denominator of k(a)"), []).append((dtype, below))
+        report("GELU", dtype, grid, above, below)
     tables["LN2", "ln 2, with a first part whose multiples are exact"] = [
         (dtype, split(+mp.ln2, 2, dtype, spare))
         for dtype, spare in (("float32", 9), ("float64", 12))
     ]
     tables["PI", "pi, as a sum"] = [(dtype, split(+mp.pi, 3, dtype)) for dtype in PRECISION]
-    tables["TWO_THIRDS", "2/3, as a sum"] = [("float64", split(mp.mpf(2) / 3, 2, "float64"))]
+    tables["TWO_THIRDS", "2/3, as a sum"] = [
+        (dtype, split(mp.mpf(2) / 3, 2, dtype)) for dtype in PRECISION
+    ]
 
     lines = [
         '"""Written by tools/fit_coefficients.py. Polynomials start at the lowest power."""',

@@ -14,6 +14,7 @@ from tensorkit.functional.basic import (
     at_most,
     bits,
     float_format,
+    fma,
     mul_add,
     polynomial,
     rarely,
@@ -54,6 +55,13 @@ class Reduced:
         high, low = coefficients.LN2[x.dtype]
         r = mul_add(n, -high, x)
         return cls(mul_add(n, -low, r) if tail is None else r + mul_add(n, -low, tail), n, shifted)
+
+    @classmethod
+    def of_product(cls, x: Expr, y: Expr) -> Reduced:
+        """Reduces `x` times `y`, which is never rounded."""
+        shifted, n = _nearest(x * y, math.log2(math.e))
+        high, low = coefficients.LN2[x.dtype]
+        return cls(mul_add(n, -low, fma(x, y, n * -high)), n, shifted)
 
     def power(self) -> Expr:
         """2^n, for n in the range of normal floats."""

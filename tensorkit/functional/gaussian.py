@@ -8,15 +8,11 @@ from tensorkit.functional import coefficients
 from tensorkit.functional.basic import (
     at_least,
     at_most,
-    bits,
-    fma,
     mul_add,
     polynomial,
     rarely,
-    sign_bit,
-    with_bits,
 )
-from tensorkit.functional.exponential import Reduced, exp
+from tensorkit.functional.exponential import Reduced
 from tensorkit.functional.expression import Expr, constant, primitive, select
 
 __all__ = ["erf", "gelu", "gelu_slope"]
@@ -25,8 +21,6 @@ __all__ = ["erf", "gelu", "gelu_slope"]
 ERF_LIMIT = {"float32": 4.1, "float64": 6.1}
 # From here on the lower tail of gelu rounds to 0.
 GELU_LIMIT = {"float32": 14.6, "float64": 38.8}
-# The tail is a polynomial in (a - GELU_PIVOT) / (a + GELU_PIVOT).
-GELU_PIVOT = 3.0
 
 
 def erf(x: Expr) -> Expr:
@@ -36,33 +30,27 @@ def erf(x: Expr) -> Expr:
     return u / primitive("sqrt", mul_add(u, u, 1))
 
 
-def _lower_tail(a: Expr, factor: Expr) -> Expr:
-    """`factor` times the normal distribution at -a, for 0 <= a <= `GELU_LIMIT`.
+def _lower_tail(a: Expr, factor: Expr) -> tuple[Expr, Reduced]:
+    """`factor` times the normal distribution at -a, for 0 <= a <= `GELU_LIMIT`, less its 2^n.
 
-    That is e^(-a^2/2) / D, with D = 2 + 2.5 a + a k(a). The rounding errors of a^2 and of D are
-    found exactly, and undone in the numerator.
+    That is e^(-a^2/2) / (2 + 2.5 a + a k(a)), where k is small enough for its errors not to count.
     """
-    k = polynomial((a - GELU_PIVOT) / (a + GELU_PIVOT), coefficients.GELU)
-    d = mul_add(a, k + 2.5, 2)
-    d_error = mul_add(a, k, fma(a, 2.5, 2 - d))
-    # Negating the exponent gives a reciprocal within 13%, which is enough for a correction.
-    inverse = with_bits(bits(constant(1, a.dtype)) - bits(d) + bits(constant(1, a.dtype)))
-    half = a * -0.5
-    exponent = half * a
-    reduced = Reduced.of(exponent, fma(half, a, -exponent))
-    excess = reduced.expm1()
-    ratio = mul_add(factor, mul_add(d_error * -inverse, excess + 1, excess), factor) / d
-    return rarely(a > 12, reduced.scale(ratio), ratio * reduced.power())
+    k = polynomial(a, coefficients.GELU_ABOVE) / polynomial(a, coefficients.GELU_BELOW)
+    reduced = Reduced.of_product(a * -0.5, a)
+    return mul_add(factor, reduced.expm1(), factor) / mul_add(a, 2.5, mul_add(a, k, 2)), reduced
 
 
 def gelu(x: Expr) -> Expr:
     """x times the normal distribution at x."""
-    a = at_most(abs(x), GELU_LIMIT[x.dtype])
-    return with_bits(bits(at_least(x, 0) - _lower_tail(a, a)) | sign_bit(x))
+    a, positive = at_most(abs(x), GELU_LIMIT[x.dtype]), at_least(x, -0.0)
+    tail, reduced = _lower_tail(a, a)
+    usual = mul_add(-tail, reduced.power(), positive)
+    return rarely(a > 12, positive - reduced.scale(tail), usual)
 
 
 def gelu_slope(x: Expr) -> Expr:
     a = at_most(abs(x), GELU_LIMIT[x.dtype])
-    density = exp(a * a * -0.5) * (1 / math.sqrt(2 * math.pi))
-    left = _lower_tail(a, constant(1, x.dtype)) - a * density
+    tail, reduced = _lower_tail(a, constant(1, x.dtype))
+    left = mul_add((reduced.expm1() + 1) * a, -1 / math.sqrt(2 * math.pi), tail)
+    left = rarely(a > 12, reduced.scale(left), left * reduced.power())
     return select(x < 0, left, 1 - left)

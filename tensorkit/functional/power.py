@@ -9,6 +9,7 @@ import operator
 from tensorkit.core.dtypes import ITEMSIZE
 from tensorkit.functional.basic import (
     bits,
+    float_format,
     fma,
     is_finite,
     lazily,
@@ -19,8 +20,8 @@ from tensorkit.functional.basic import (
     with_bits,
 )
 from tensorkit.functional.exponential import exp
-from tensorkit.functional.expression import Expr, constant, convert, primitive, select
-from tensorkit.functional.logarithm import is_unusual, log, log_pair, normalize
+from tensorkit.functional.expression import Expr, constant, primitive, select
+from tensorkit.functional.logarithm import is_unusual, log_pair, normal_bits
 
 __all__ = ["power"]
 
@@ -35,35 +36,34 @@ def power(x: Expr, y: Expr) -> Expr:
     forms = {2: square, 3: square * x, 1: x, 0.5: root, -1: 1 / x}
     if y.op == "constant":
         return forms[y.data] if y.data in forms else _general_power(x, y)
-    result = select(y == 2, square, select(y == 3, forms[3], x))
-    for exponent in (0.5, -1):
-        result = lazily(y == exponent, forms[exponent], result)
-    has_no_form = functools.reduce(operator.and_, (y != exponent for exponent in forms))
-    return lazily(has_no_form, _general_power(x, y), result)
+    result = general = _general_power(x, y)
+    if not y.varying:
+        has_no_form = functools.reduce(operator.and_, (y != exponent for exponent in forms))
+        result = general = lazily(has_no_form, general, x)
+    for exponent, form in forms.items():
+        result = lazily(y == exponent, form, result)
+    # One test rules out all forms for an exponent of more than two bits.
+    is_short = bits(y) & ((1 << (float_format(y).fraction - 1)) - 1) == 0
+    return lazily(is_short, result, general)
 
 
 def _general_power(x: Expr, y: Expr) -> Expr:
+    """e^(y log |x|), with the product carried to more bits than the result has."""
     base = abs(x)
-    magnitude = _positive_power(base, y)
+    high, low = log_pair(lazily(is_unusual(x), normal_bits(base), bits(x)))
+    # 1 to any power is 1, even to an infinite one or NaN.
+    factor = select(high == 0, 0, y)
+    product = high * factor
+    magnitude = exp(product, mul_add(low, factor, fma(high, factor, -product)))
     # At a base of 0 or infinity the result is one of those two.
     limit = select((base > 1) ^ (y < 0), constant(math.inf, x.dtype), 0)
-    is_limit = (base == 0) | (base == math.inf) | (abs(y) == math.inf)
-    special = select(is_limit, select(base == 1, 1, limit), magnitude)
+    special = select((base == 0) | (base == math.inf), limit, magnitude)
     is_whole = rounding("floor", y) == y
     is_odd = is_whole & (rounding("floor", y * 0.5) * 2 != y)
     special = select(is_odd, with_bits(bits(special) | sign_bit(x)), special)
     is_undefined = (x != x) | (y != y) | ((x < 0) & is_finite(x) & ~is_whole)
-    special = select((x == 1) | (y == 0), 1, select(is_undefined, math.nan, special))
-    return lazily(is_unusual(x) | ~is_finite(y), special, magnitude)
-
-
-def _positive_power(x: Expr, y: Expr) -> Expr:
-    """e^(y log x), with the product carried to more bits than the result has."""
-    if x.dtype == "float32":
-        return convert(exp(log(convert(x, "float64")) * y), x.dtype)
-    high, low = log_pair(*normalize(x))
-    product = high * y
-    return exp(product, mul_add(low, y, fma(high, y, -product)))
+    special = select(y == 0, 1, select(is_undefined, math.nan, special))
+    return lazily(is_unusual(x), special, magnitude)
 
 
 def _integer_power(x: Expr, y: Expr) -> Expr:
