@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tensorkit.core.dtypes import ITEMSIZE
 from tensorkit.functional.basic import (
     bits,
     copysign,
@@ -35,9 +36,11 @@ def _divide_integers(x: Expr, y: Expr) -> tuple[Expr, Expr]:
     divisor = select(traps, 1, y)
     whole = primitive("quotient", x, divisor)
     rest = x - whole * divisor
-    overshot = (rest != 0) & ((rest ^ y) < 0)
-    floor = select(traps, -x & y, select(overshot, whole - 1, whole))
-    return floor, select(overshot, rest + y, rest)
+    if y.dtype == "uint8":
+        return select(traps, 0, whole), rest
+    # All ones where the signs differ. The second term is negative unless `rest` is zero.
+    overshot = ((rest ^ y) & (rest | -rest)) >> (8 * ITEMSIZE[y.dtype] - 1)
+    return select(traps, -x & y, whole + overshot), rest + (y & overshot)
 
 
 def _floored(whole: Expr, rest: Expr, y: Expr) -> tuple[Expr, Expr]:

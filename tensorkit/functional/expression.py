@@ -270,11 +270,18 @@ def convert(x: Scalar, dtype: Any) -> Expr:
     if dtype == "bool":
         return x != 0
     if x.is_float and dtype not in FLOATS:
-        span = INTEGER_RANGE[dtype]
-        inside = select(x > span.start, x, select(x == x, constant(span.start, x.dtype), 0))
-        whole = Expr("convert", dtype, (select(x >= span.stop, 0, inside),))
-        return select(x >= span.stop, span.stop - 1, whole)
+        return _saturated(x, dtype)
     return Expr("convert", dtype, (x,))
+
+
+def _saturated(x: Expr, dtype: str) -> Expr:
+    lowest, highest = INTEGER_RANGE[dtype].start, INTEGER_RANGE[dtype].stop - 1
+    number = select(x == x, x, 0) if lowest else x
+    raised = select(number > lowest, number, lowest)
+    if constant(highest, x.dtype).data == highest:
+        return Expr("convert", dtype, (select(raised < highest, raised, highest),))
+    # As a float, the highest integer has rounded up to one that does not fit.
+    return select(x >= highest, highest, Expr("convert", dtype, (select(x >= highest, 0, raised),)))
 
 
 def _round_to_odd(x: Expr) -> Expr:

@@ -19,6 +19,11 @@ from tensorkit.kernels.target import C99, Target
 
 __all__ = ["emulate"]
 
+# Marks a primitive that an emulation falls back on, and that is not to be emulated again.
+_LANE_BY_LANE = "lane by lane"
+# Added to an integer below 2^51, it leaves that in its low bits: a conversion that any vector has.
+_SHIFTER = constant(1.5 * 2.0**52, "float64")
+
 
 def emulate(expr: Expr, target: Target) -> Expr | None:
     """An equivalent of `expr` if `target` has no instruction for it."""
@@ -35,9 +40,11 @@ def emulate(expr: Expr, target: Target) -> Expr | None:
         return a * b + c if expr.op == "mul_add" else _fused_multiply_add(a, b, c)
     if expr.op in ("floor", "ceil", "trunc") and _lacks(target, "avx2"):
         return _round(expr.op, expr.args[0])
-    if expr.op == "quotient" and target.is_native and expr.varying and expr.data is None:
-        x, y = expr.args
-        return None if y.op == "constant" else _quotient(x, y)
+    if target.is_native and expr.varying and expr.data != _LANE_BY_LANE:
+        if expr.op == "quotient" and expr.args[1].op != "constant":
+            return _quotient(expr)
+        if expr.op == "convert" and expr.dtype == "int64" and expr.args[0].is_float:
+            return _truncated(expr) if _lacks(target, "avx512dq") else None
     return None
 
 
@@ -87,16 +94,25 @@ def _fused_multiply_add(a: Expr, b: Expr, c: Expr) -> Expr:
     return select(is_finite(error) & (error != 0), total + error, total)
 
 
-def _quotient(x: Expr, y: Expr) -> Expr:
+def _unless_large(is_large: Expr, expr: Expr, ratio: Expr) -> Expr:
+    """The float64 `ratio` as an int64, towards zero; or `expr` one lane at a time."""
+    whole = bits(rounding("trunc", ratio) + _SHIFTER) - bits(_SHIFTER)
+    return lazily(is_large, Expr(expr.op, expr.dtype, expr.args, _LANE_BY_LANE), whole)
+
+
+def _truncated(expr: Expr) -> Expr:
+    (x,) = expr.args
+    return _unless_large(abs(x) >= 2**51, expr, convert(x, "float64"))
+
+
+def _quotient(expr: Expr) -> Expr:
     """No processor divides vectors of integers, but floats that hold them give the same."""
-    if x.dtype != "int64":
-        return Expr("convert", x.dtype, (x / y,))
-    # Few processors convert vectors of int64, but the low bits of this float can hold one.
-    shifter = constant(1.5 * 2.0**52, "float64")
-    dividend, divisor = (with_bits(each + bits(shifter)) - shifter for each in (x, y))
-    whole = bits(rounding("trunc", dividend / divisor) + shifter) - bits(shifter)
+    x, y = expr.args
+    if expr.dtype != "int64":
+        return Expr("convert", expr.dtype, (x / y,))
+    dividend, divisor = (with_bits(each + bits(_SHIFTER)) - _SHIFTER for each in (x, y))
     is_large = ((x + 2**51) | (y + 2**51)) & -(2**52) != 0
-    return lazily(is_large, Expr("quotient", x.dtype, (x, y), "lane by lane"), whole)
+    return _unless_large(is_large, expr, dividend / divisor)
 
 
 def _round(direction: str, x: Expr) -> Expr:

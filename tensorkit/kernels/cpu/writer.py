@@ -210,7 +210,7 @@ class Writer:
             if expr not in self.names:
                 self.names[expr] = self._compute(expr)
                 if expr.op in ("mul", "mul_add") and expr.is_float and expr.varying:
-                    self.names[expr] = self._in_step(self.names[expr], expr.dtype)
+                    self.names[expr] = self._in_step(self.names[expr], expr.dtype, self.width)
         name = self.names[root]
         return self.splat(name, root.dtype, self.width) if as_vector and not root.varying else name
 
@@ -249,31 +249,28 @@ class Writer:
             return self.let(f"{instruction} {', '.join(' '.join(each) for each in typed)}")
         return self._cast(expr, values[0], width)
 
-    def _in_step(self, value: str, dtype: str) -> str:
-        """`value`, through an empty instruction that needs all of its registers at once.
+    def _in_step(self, value: str, dtype: str, width: int) -> str:
+        """`value`, through empty instructions that each need four of its registers at once.
 
         Left alone, LLVM finishes one register's chain of products before it starts the next, which
         is longer than the processor can look ahead. This keeps the chains side by side.
         """
-        width = self.target.vector_bytes // ITEMSIZE[dtype]
-        count, kind = self.width // width, llvm_type(dtype, width)
-        if self.mask or count != 4 or self.width % width:
+        lanes = self.target.vector_bytes // ITEMSIZE[dtype]
+        if self.mask or width not in (4 * lanes, 8 * lanes):
             return value
-        parts = [
-            part
-            for half in self.halves(value, dtype, self.width)
-            for part in self.halves(half, dtype, 2 * width)
-        ]
-        results, register = (
-            f"{{{', '.join([kind] * count)}}}",
-            "=v," if self.target.is_x86 else "=w,",
-        )
-        operands = ", ".join(f"{kind} {part}" for part in parts)
-        call = f'call {results} asm "", "{register * count}0,1,2,3"({operands})'
-        held = self.let(f"{call} nounwind willreturn memory(none)")
-        parts = [self.let(f"extractvalue {results} {held}, {index}") for index in range(count)]
-        pairs = [self.shuffle(kind, parts[at], parts[at + 1], range(2 * width)) for at in (0, 2)]
-        return self.shuffle(llvm_type(dtype, 2 * width), pairs[0], pairs[1], range(self.width))
+        halves = self.halves(value, dtype, width)
+        if width == 8 * lanes:
+            halves = [self._in_step(half, dtype, width // 2) for half in halves]
+        else:
+            kind, register = llvm_type(dtype, lanes), "=v," if self.target.is_x86 else "=w,"
+            results = f"{{{', '.join([kind] * 4)}}}"
+            parts = [part for half in halves for part in self.halves(half, dtype, 2 * lanes)]
+            operands = ", ".join(f"{kind} {part}" for part in parts)
+            call = f'call {results} asm "", "{register * 4}0,1,2,3"({operands})'
+            held = self.let(f"{call} nounwind willreturn memory(none)")
+            parts = [self.let(f"extractvalue {results} {held}, {index}") for index in range(4)]
+            halves = [self.shuffle(kind, parts[i], parts[i + 1], range(2 * lanes)) for i in (0, 2)]
+        return self.shuffle(llvm_type(dtype, width // 2), halves[0], halves[1], range(width))
 
     def _cast(self, expr: Expr, value: str, width: int) -> str:
         source, result = expr.args[0].dtype, expr.dtype
