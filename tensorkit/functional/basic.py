@@ -33,6 +33,7 @@ __all__ = [
     "maximum",
     "minimum",
     "mul_add",
+    "nearest_integer",
     "operation_count",
     "polynomial",
     "quotient",
@@ -41,8 +42,8 @@ __all__ = [
     "rounding",
     "sign",
     "sign_bit",
-    "two_sum",
     "with_bits",
+    "with_sign",
 ]
 
 
@@ -89,8 +90,13 @@ def sign_bit(x: Expr) -> Expr:
     return bits(x) & -(1 << (float_format(x).width - 1))
 
 
+def with_sign(value: Expr, x: Expr) -> Expr:
+    """`copysign`, for a `value` that is not negative unless `x` is."""
+    return with_bits(bits(value) | sign_bit(x))
+
+
 def copysign(magnitude: Scalar, x: Expr) -> Expr:
-    return with_bits(bits(abs(unify(magnitude, x)[0])) | sign_bit(x))
+    return with_sign(abs(unify(magnitude, x)[0]), x)
 
 
 def is_finite(x: Expr) -> Expr:
@@ -108,11 +114,11 @@ def mul_add(a: Scalar, b: Scalar, c: Scalar) -> Expr:
     return primitive("mul_add", x, y, z) if x.is_float else x * y + z
 
 
-def two_sum(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    """The rounded sum and its exact error."""
-    total = a + b
-    b_part = total - a
-    return total, (a - (total - b_part)) + (b - b_part)
+def nearest_integer(x: Expr, factor: float, offset: int = 0) -> tuple[Expr, Expr]:
+    """The integer nearest to `x * factor`, and a float whose low bits hold that plus `offset`."""
+    shifter = float_format(x).shifter + offset
+    shifted = mul_add(x, factor, shifter)
+    return shifted - shifter, shifted
 
 
 def polynomial(x: Expr, table: Mapping[str, Sequence[float]]) -> Expr:

@@ -17,15 +17,12 @@ from tensorkit.functional.basic import (
 )
 from tensorkit.functional.expression import Expr, primitive, select
 
-__all__ = ["floor_divide", "remainder"]
+__all__ = ["divide"]
 
 
-def floor_divide(x: Expr, y: Expr) -> Expr:
-    return (_divide_floats if x.is_float else _divide_integers)(x, y)[0]
-
-
-def remainder(x: Expr, y: Expr) -> Expr:
-    return (_divide_floats if x.is_float else _divide_integers)(x, y)[1]
+def divide(x: Expr, y: Expr) -> tuple[Expr, Expr]:
+    """`x // y` and `x % y`."""
+    return _divide_floats(x, y) if x.is_float else _divide_integers(x, y)
 
 
 def _divide_integers(x: Expr, y: Expr) -> tuple[Expr, Expr]:

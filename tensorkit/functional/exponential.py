@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 
 from tensorkit.functional import coefficients
 from tensorkit.functional.basic import (
@@ -16,14 +17,16 @@ from tensorkit.functional.basic import (
     float_format,
     fma,
     mul_add,
+    nearest_integer,
     polynomial,
     rarely,
-    sign_bit,
     with_bits,
+    with_sign,
 )
-from tensorkit.functional.expression import Expr, select
+from tensorkit.functional.expression import Expr, constant, select
+from tensorkit.functional.pairs import Pair, fma_pair, two_sum
 
-__all__ = ["Reduced", "exp", "exp_of_negative", "expm1", "sigmoid", "silu", "tanh"]
+__all__ = ["Reduced", "exp", "exp_of_negative", "exp_pair", "expm1", "sigmoid", "silu", "tanh"]
 
 # Up to here 2^n, and its product with a number near 1, are normal floats.
 _NORMAL_RANGE = {"float32": 86.0, "float64": 707.0}
@@ -33,11 +36,9 @@ _WHOLE_RANGE = {"float32": 120.0, "float64": 770.0}
 _SATURATION = {"float32": 10.0, "float64": 20.0}
 
 
-def _nearest(x: Expr, factor: float) -> tuple[Expr, Expr]:
-    """The integer n nearest to `x * factor`: as `Reduced.shifted` holds it, and as a float."""
-    shifter = float_format(x).shifter + float_format(x).bias
-    shifted = mul_add(x, factor, shifter)
-    return shifted, shifted - shifter
+def _doublings(x: Expr, times: int = 1) -> tuple[Expr, Expr]:
+    """`Reduced.n` and `Reduced.shifted` of that multiple of `x`."""
+    return nearest_integer(x, times * math.log2(math.e), float_format(x).bias)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +52,7 @@ class Reduced:
     @classmethod
     def of(cls, x: Expr, tail: Expr | None = None) -> Reduced:
         """Reduces `x`, or `x + tail` where `tail` holds what `x` was too short for."""
-        shifted, n = _nearest(x, math.log2(math.e))
+        n, shifted = _doublings(x)
         high, low = coefficients.LN2[x.dtype]
         r = mul_add(n, -high, x)
         return cls(mul_add(n, -low, r) if tail is None else r + mul_add(n, -low, tail), n, shifted)
@@ -59,7 +60,7 @@ class Reduced:
     @classmethod
     def of_product(cls, x: Expr, y: Expr) -> Reduced:
         """Reduces `x` times `y`, which is never rounded."""
-        shifted, n = _nearest(x * y, math.log2(math.e))
+        n, shifted = _doublings(x * y)
         high, low = coefficients.LN2[x.dtype]
         return cls(mul_add(n, -low, fma(x, y, n * -high)), n, shifted)
 
@@ -106,11 +107,31 @@ def exp_of_negative(x: Expr) -> Expr:
     return select(x < -_NORMAL_RANGE[x.dtype], 0, reduced.exp() * reduced.power())
 
 
+def exp_pair(x: Expr, terms: int, paired_terms: int) -> tuple[Expr, Pair]:
+    """2^n and p, where e^x is 2^n + p, for a float64 `x` at which 2^n is a normal float.
+
+    Of the `terms` of Taylor's series, all but the first `paired_terms` are summed in one float.
+    """
+    reduced, (high, low) = Reduced.of(x), coefficients.LN2[x.dtype]
+    step = reduced.n * -low
+    r, r_tail = two_sum(mul_add(reduced.n, -high, x), step)
+    r_tail = r_tail + fma(reduced.n, -low, -step)
+    exact = [Fraction(1, math.factorial(power)) for power in range(1, terms + 1)]
+    head = polynomial(r, {x.dtype: list(map(float, exact[paired_terms:]))})
+    tail = constant(0, x.dtype)
+    for term in reversed(exact[:paired_terms]):
+        head, error = fma_pair(head, r, float(term))
+        tail = mul_add(tail, r, error + float(term - Fraction(float(term))))
+    p, power_of_two = head * r, reduced.power()
+    p_tail = mul_add(r_tail, p + 1, mul_add(tail, r, fma(head, r, -p)))
+    return power_of_two, (p * power_of_two, p_tail * power_of_two)
+
+
 def expm1(x: Expr) -> Expr:
     reduced = Reduced.of(x)
     power = reduced.power()
     # The sum would turn -0 into 0.
-    usual = with_bits(bits(mul_add(reduced.expm1(), power, power - 1)) | sign_bit(x))
+    usual = with_sign(mul_add(reduced.expm1(), power, power - 1), x)
     return rarely(_is_extreme(x), exp(x) - 1, usual)
 
 
@@ -121,14 +142,13 @@ def tanh(x: Expr) -> Expr:
     denominator merges with that of tanh.
     """
     magnitude = at_most(abs(x), _SATURATION[x.dtype])
-    shifted, n = _nearest(magnitude, 2 * math.log2(math.e))
+    n, shifted = _doublings(magnitude, 2)
     # One constant is enough: its error grows as n, and the slope of tanh falls as 2^-n.
     h = mul_add(n, -math.log(2) / 2, magnitude)
     square, power = h * h, Reduced(h, n, shifted).power()
     d = 1 + mul_add(square, polynomial(square, coefficients.COTH), -h)
     excess = (power + power) * h
-    result = mul_add(power - 1, d, excess) / mul_add(power + 1, d, excess)
-    return with_bits(bits(result) | sign_bit(x))
+    return with_sign(mul_add(power - 1, d, excess) / mul_add(power + 1, d, excess), x)
 
 
 def _logistic(x: Expr, *, times_x: bool) -> Expr:

@@ -129,16 +129,16 @@ class Expr:
         return primitive("abs", self) if self.is_float else select(self < 0, -self, self)
 
     def __floordiv__(self, other: Scalar) -> Expr:
-        return _division("floor_divide", self, other)
+        return _divide(self, other)[0]
 
     def __rfloordiv__(self, other: Scalar) -> Expr:
-        return _division("floor_divide", other, self)
+        return _divide(other, self)[0]
 
     def __mod__(self, other: Scalar) -> Expr:
-        return _division("remainder", self, other)
+        return _divide(self, other)[1]
 
     def __rmod__(self, other: Scalar) -> Expr:
-        return _division("remainder", other, self)
+        return _divide(other, self)[1]
 
     def __pow__(self, other: Scalar) -> Expr:
         from tensorkit.functional.power import power
@@ -164,11 +164,10 @@ class Expr:
         return f"{self.dtype if self.op == 'convert' else self.op}({inner})"
 
 
-def _division(name: str, x: Scalar, y: Scalar) -> Expr:
-    from tensorkit.functional import division
+def _divide(x: Scalar, y: Scalar) -> tuple[Expr, Expr]:
+    from tensorkit.functional.division import divide
 
-    result: Expr = getattr(division, name)(*unify(x, y))
-    return result
+    return divide(*unify(x, y))
 
 
 def python_number(value: Any) -> float:

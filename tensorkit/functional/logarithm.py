@@ -1,6 +1,6 @@
 """log, log1p, and the sums of exponentials that end in one: softplus and logaddexp.
 
-Each writes its argument as 2^n (1 + f), with 1 + f between the square roots of 1/2 and 2.
+A logarithm writes its argument as 2^n (1 + f), with 1 + f between the square roots of 1/2 and 2.
 """
 
 from __future__ import annotations
@@ -19,12 +19,11 @@ from tensorkit.functional.basic import (
     mul_add,
     polynomial,
     rarely,
-    two_sum,
     with_bits,
 )
-from tensorkit.functional.exponential import Reduced, exp
+from tensorkit.functional.exponential import Reduced, exp, exp_pair
 from tensorkit.functional.expression import Expr, constant, convert, select
-from tensorkit.functional.pairs import Pair, exp_pair, fma_pair, ordered_sum
+from tensorkit.functional.pairs import Pair, fma_pair, ordered_sum, two_sum
 
 __all__ = ["is_unusual", "log", "log1p", "log_pair", "logaddexp", "normal_bits", "softplus"]
 

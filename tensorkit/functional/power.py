@@ -16,8 +16,7 @@ from tensorkit.functional.basic import (
     mul_add,
     rarely,
     rounding,
-    sign_bit,
-    with_bits,
+    with_sign,
 )
 from tensorkit.functional.exponential import exp
 from tensorkit.functional.expression import Expr, constant, primitive, select
@@ -38,6 +37,7 @@ def power(x: Expr, y: Expr) -> Expr:
         return forms[y.data] if y.data in forms else _general_power(x, y)
     result = general = _general_power(x, y)
     if not y.varying:
+        # One exponent for all lanes is cheap to test, and may spare them the general power.
         has_no_form = functools.reduce(operator.and_, (y != exponent for exponent in forms))
         result = general = lazily(has_no_form, general, x)
     for exponent, form in forms.items():
@@ -50,7 +50,9 @@ def power(x: Expr, y: Expr) -> Expr:
 def _general_power(x: Expr, y: Expr) -> Expr:
     """e^(y log |x|), with the product carried to more bits than the result has."""
     base = abs(x)
-    high, low = log_pair(lazily(is_unusual(x), normal_bits(base), bits(x)))
+    # A zero would only send `exp` down its rare path, for a value that is not used.
+    pattern = lazily(is_unusual(x), normal_bits(select(x == 0, 1, base)), bits(x))
+    high, low = log_pair(pattern)
     # 1 to any power is 1, even to an infinite one or NaN.
     factor = select(high == 0, 0, y)
     product = high * factor
@@ -60,7 +62,7 @@ def _general_power(x: Expr, y: Expr) -> Expr:
     special = select((base == 0) | (base == math.inf), limit, magnitude)
     is_whole = rounding("floor", y) == y
     is_odd = is_whole & (rounding("floor", y * 0.5) * 2 != y)
-    special = select(is_odd, with_bits(bits(special) | sign_bit(x)), special)
+    special = select(is_odd, with_sign(special, x), special)
     is_undefined = (x != x) | (y != y) | ((x < 0) & is_finite(x) & ~is_whole)
     special = select(y == 0, 1, select(is_undefined, math.nan, special))
     return lazily(is_unusual(x), special, magnitude)

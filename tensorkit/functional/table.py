@@ -7,13 +7,11 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
 
 from tensorkit.functional import basic, gaussian, trigonometry
-from tensorkit.functional.division import floor_divide, remainder
 from tensorkit.functional.exponential import exp, expm1, sigmoid, silu, tanh
 from tensorkit.functional.expression import Expr, constant, convert, primitive, select
-from tensorkit.functional.formula import Formula, Promotion
+from tensorkit.functional.formula import Formula
 from tensorkit.functional.logarithm import log, log1p, logaddexp, softplus
 from tensorkit.functional.power import power
 
@@ -23,10 +21,6 @@ __all__ = ["ATTAINS", "FORMULAS", "OPS", "PYTHON_OPERATORS"]
 def _flat(*operands_and_result: Expr) -> tuple[int, ...]:
     """The derivative of a function that is constant between its jumps."""
     return (0,) * (len(operands_and_result) - 1)
-
-
-def _test(name: str, test: Callable[[Expr, Expr], Expr], promotion: Promotion) -> Formula:
-    return Formula(name, test, _flat, promotion)
 
 
 def _reaches(x: Expr, c: Expr) -> Expr:
@@ -92,14 +86,14 @@ OPS = (
     Formula("min", basic.minimum, lambda x, y, r: _share(x < y, x, y), "common"),
     Formula("pow", power, _pow_slopes, "common"),
     Formula("negate", lambda x: x == 0, _flat, "common"),
-    _test("eq", operator.eq, "comparison"),
-    _test("neq", operator.ne, "comparison"),
-    _test("gt", operator.gt, "comparison"),
-    _test("lt", operator.lt, "comparison"),
-    _test("geq", operator.ge, "comparison"),
-    _test("leq", operator.le, "comparison"),
-    _test("and_", lambda x, y: (x != 0) & (y != 0), "comparison"),
-    _test("or_", lambda x, y: (x != 0) | (y != 0), "comparison"),
+    Formula("eq", operator.eq, _flat, "comparison"),
+    Formula("neq", operator.ne, _flat, "comparison"),
+    Formula("gt", operator.gt, _flat, "comparison"),
+    Formula("lt", operator.lt, _flat, "comparison"),
+    Formula("geq", operator.ge, _flat, "comparison"),
+    Formula("leq", operator.le, _flat, "comparison"),
+    Formula("and_", lambda x, y: (x != 0) & (y != 0), _flat, "comparison"),
+    Formula("or_", lambda x, y: (x != 0) | (y != 0), _flat, "comparison"),
     Formula(
         "clip",
         _clip,
@@ -122,21 +116,21 @@ OPS = (
 )
 
 # Whether an element is the one that a maximum or a minimum gave, which any NaN is.
-ATTAINS = _test("attains", lambda x, extreme: (x == extreme) | (x != x), "predicate")
+ATTAINS = Formula("attains", lambda x, extreme: (x == extreme) | (x != x), _flat, "predicate")
 
 # What Python's operators on tensors need beyond `OPS`.
 PYTHON_OPERATORS = (
-    _test("equal", operator.eq, "predicate"),
-    _test("not_equal", operator.ne, "predicate"),
-    _test("greater", operator.gt, "predicate"),
-    _test("less", operator.lt, "predicate"),
-    _test("greater_equal", operator.ge, "predicate"),
-    _test("less_equal", operator.le, "predicate"),
-    _test("bitwise_and", operator.and_, "integral"),
-    _test("bitwise_or", operator.or_, "integral"),
-    _test("bitwise_xor", operator.xor, "integral"),
-    Formula("floor_divide", floor_divide, _flat, "numeric"),
-    Formula("remainder", remainder, lambda x, y, r: (1, -(x // y)), "numeric"),
+    Formula("equal", operator.eq, _flat, "predicate"),
+    Formula("not_equal", operator.ne, _flat, "predicate"),
+    Formula("greater", operator.gt, _flat, "predicate"),
+    Formula("less", operator.lt, _flat, "predicate"),
+    Formula("greater_equal", operator.ge, _flat, "predicate"),
+    Formula("less_equal", operator.le, _flat, "predicate"),
+    Formula("bitwise_and", operator.and_, _flat, "integral"),
+    Formula("bitwise_or", operator.or_, _flat, "integral"),
+    Formula("bitwise_xor", operator.xor, _flat, "integral"),
+    Formula("floor_divide", operator.floordiv, _flat, "numeric"),
+    Formula("remainder", operator.mod, lambda x, y, r: (1, -(x // y)), "numeric"),
 )
 
 FORMULAS = {formula.name: formula for formula in (*OPS, *PYTHON_OPERATORS)}

@@ -14,6 +14,7 @@ from tensorkit.functional.basic import (
     fma,
     library,
     mul_add,
+    nearest_integer,
     polynomial,
     rarely,
     sign_bit,
@@ -52,9 +53,8 @@ def _or_library(name: str, x: Expr, usual: Expr) -> Expr:
 
 
 def sin(x: Expr) -> Expr:
-    shifter = float_format(x).shifter
-    shifted = mul_add(abs(x), 1 / math.pi, shifter)
-    r = _reduce(abs(x), shifted - shifter)
+    turns, shifted = nearest_integer(abs(x), 1 / math.pi)
+    r = _reduce(abs(x), turns)
     return _or_library("sin", x, _sine(r, _parity(shifted) ^ sign_bit(x)))
 
 
@@ -67,9 +67,8 @@ def cos(x: Expr) -> Expr:
 
 def tan(x: Expr) -> Expr:
     """r / (r cot r), or minus its reciprocal after an odd number of quarter turns."""
-    shifter = float_format(x).shifter
-    shifted = mul_add(abs(x), 2 / math.pi, shifter)
-    r = _reduce(abs(x), shifted - shifter, 0.5)
+    turns, shifted = nearest_integer(abs(x), 2 / math.pi)
+    r = _reduce(abs(x), turns, 0.5)
     square = r * r
     r_cot = mul_add(square, polynomial(square, coefficients.COT), 1)
     is_odd = _parity(shifted) < 0

@@ -11,10 +11,10 @@ from tensorkit.functional.basic import (
     is_finite,
     lazily,
     rounding,
-    two_sum,
     with_bits,
 )
 from tensorkit.functional.expression import Expr, bitcast, constant, convert, select
+from tensorkit.functional.pairs import two_sum
 from tensorkit.kernels.target import C99, Target
 
 __all__ = ["emulate"]

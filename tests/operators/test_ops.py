@@ -200,9 +200,9 @@ def test_transcendentals_over_the_whole_range(name, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_pow_over_the_whole_range(dtype):
     random, info = np.random.default_rng(0), np.finfo(dtype)
-    logs = np.concatenate(
-        [random.uniform(info.minexp, -info.minexp, 500), random.normal(0, 0.01, 500)]
-    )
+    # The logarithm's series is least accurate at the square root of 2.
+    near = [random.normal(middle, 0.01, 500) for middle in (-0.5, 0, 0.5)]
+    logs = np.concatenate([random.uniform(info.minexp, -info.minexp, 500), *near])
     x = (2**logs).astype(dtype)
     y = (random.uniform(info.minexp - info.nmant, info.maxexp, x.size) / logs).astype(dtype)
     with mpmath.workprec(120):
