@@ -103,7 +103,7 @@ class Tolerance:
             if self.signed_zeros:
                 is_near &= (got != 0) | (exact != 0) | (np.signbit(got) == np.signbit(exact))
             atol = host_array(self.atol).astype(np.float64)
-            is_within = (atol > 0) & np.isfinite(error) & (abs(got - exact) <= atol)
+            is_within = (atol > 0) & np.isfinite(gap := abs(got - exact)) & (gap <= atol)
             return np.asarray(~(is_near | is_within))
 
     def describe(self, actual: Array, expected: Array, wrong: Array) -> str:

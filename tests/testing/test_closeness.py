@@ -73,6 +73,7 @@ def test_scale_and_atol_allow_for_cancellation():
     assert not is_close(x, 0, ulps=2, scale=1)
     assert is_close(x, 0, atol=2.0**-20)
     assert not is_close(x, 0, atol=2.0**-21)
+    assert is_close(np.array([1e-14]), 0, atol=1e-9)
 
 
 def test_integers_and_bool_are_exact():
