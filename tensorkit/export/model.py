@@ -111,4 +111,4 @@ def _lowered(model: Layer, sample: TensorSpec, has_lengths: bool) -> Inference:
         launches = Lowering(results, trace.checks, operands[:first], operands[first:]).launches
     tensors = [read(as_argument(each, "export_c")) for each, _ in trace.captured.values()]
     output_spec = TensorSpec(results[0].shape, results[0].dtype)
-    return Inference(launches, sample, has_lengths, tensors, output_spec, bool(counts))
+    return Inference(launches, sample, has_lengths, tensors, output_spec)

@@ -136,14 +136,13 @@ ${name}_workspace *work = (${name}_workspace *)malloc(sizeof *work);
 @dataclass(frozen=True)
 class Inference:
     """The arguments of `launches` are a `sample`, its length if it `has_lengths`, and `tensors`;
-    then the `output`, and its length if that `gives_lengths`."""
+    then the `output`, and its length if it is a series."""
 
     launches: Sequence[Launch]
     sample: TensorSpec
     has_lengths: bool
     tensors: Sequence[Array]
     output: TensorSpec
-    gives_lengths: bool
 
 
 def source_file(name: str, inference: Inference, lists: Mapping[str, Sequence[str]]) -> str:
