@@ -142,7 +142,11 @@ def real(value: Any, operation: str, what: str, interval: str = "[0, inf)") -> f
     """`value` as a float, or an error unless it lies in `interval`, which is written as usual."""
     if not isinstance(value, numbers.Real):
         raise DTypeError(f"{operation}: {what} must be a number, not {value!r}")
-    number, (low, high) = float(value), map(float, interval[1:-1].split(","))
+    try:
+        number = float(value)
+    except OverflowError:
+        raise ValueError(f"{operation}: {what} is too large for a float") from None
+    low, high = map(float, interval[1:-1].split(","))
     ends = [low] * (interval[0] == "[") + [high] * (interval[-1] == "]")
     if not (math.isfinite(number) and (low < number < high or number in ends)):
         raise ValueError(f"{operation}: {what} must be in {interval}, not {value}")

@@ -17,6 +17,15 @@ from tensorkit.operators.scalar import cast
 
 __all__ = ["Conv1d", "LastStep", "MaxPool", "MeanPool"]
 
+# Lengths are counted in int32.
+_MOST_STEPS = 2**31 - 1
+
+
+def _steps(value: Any, layer: str, what: str) -> int:
+    if (steps := integer(value, layer, what, minimum=1)) > _MOST_STEPS:
+        raise ValueError(f"{layer}: {what} must be at most {_MOST_STEPS:,} steps")
+    return steps
+
 
 def _windows(layer: Layer, x: Any, field: Field) -> tuple[Any, Any]:
     """Of shape (batch, windows, size, channels), and their lengths."""
@@ -54,9 +63,9 @@ class Conv1d(Layer):
         if padding not in ("valid", "same", "causal"):
             raise ValueError(f"Conv1d: padding is 'valid', 'same' or 'causal', not {padding!r}")
         self.filters = integer(filters, "Conv1d", "filters", minimum=1)
-        self.size = integer(size, "Conv1d", "the size", minimum=1)
-        self.stride = integer(stride, "Conv1d", "the stride", minimum=1)
-        self.dilation = integer(dilation, "Conv1d", "the dilation", minimum=1)
+        self.size = _steps(size, "Conv1d", "the size")
+        self.stride = _steps(stride, "Conv1d", "the stride")
+        self.dilation = _steps(dilation, "Conv1d", "the dilation")
         self.activation, self.padding, self.use_bias = activation, padding, bool(use_bias)
 
     def setup(self, shape: Shape) -> None:
@@ -85,8 +94,8 @@ class _Pool(Layer):
         name = type(self).__name__
         if size is None and stride is not None:
             raise ValueError(f"{name}: a stride of {stride} needs a size")
-        self.size = None if size is None else integer(size, name, "the size", minimum=1)
-        self.stride = None if stride is None else integer(stride, name, "the stride", minimum=1)
+        self.size = None if size is None else _steps(size, name, "the size")
+        self.stride = None if stride is None else _steps(stride, name, "the stride")
 
     def _pooled(self, x: Any, axis: int, lengths: Any) -> Any:
         raise NotImplementedError

@@ -226,3 +226,17 @@ def test_the_gradient_in_the_input_is_zero_in_the_padding(name):
     inputs, twin = [double(each).requires_grad_() for each in SERIES], SeriesTwin(model)
     mean_square(twin.each(inputs), TARGETS).backward()
     assert_close(host(tk.grad(loss)(PADDED, LENGTHS)), pad([x.grad.numpy() for x in inputs], 0))
+
+
+@pytest.mark.parametrize("huge", [2**31, 10**400])
+def test_a_window_longer_than_any_series_is_refused_at_once(huge):
+    for name in "size", "stride", "dilation":
+        with pytest.raises(ValueError, match=f"Conv1d: the {name} must be at most"):
+            nn.Conv1d(2, **{"size": 2, name: huge})
+    with pytest.raises(ValueError, match="MeanPool: the stride must be at most"):
+        nn.MeanPool(2, huge)
+
+
+def test_an_end_time_beyond_every_float_is_refused():
+    with pytest.raises(ValueError, match="TransformPath: end_time is too large"):
+        nn.TransformPath(end_time=10**400)
