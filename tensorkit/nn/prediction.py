@@ -10,8 +10,9 @@ import numpy as np
 
 from tensorkit.core import storage
 from tensorkit.core.arrays import Array, needs_gradient
+from tensorkit.core.views import unwrap
 from tensorkit.graph.function import Function, remember
-from tensorkit.graph.kinds import kind_of
+from tensorkit.graph.kinds import TORCH, VIEW, kind_of
 from tensorkit.graph.routine import Routine
 from tensorkit.graph.trace import Value
 from tensorkit.nn.blueprint import blueprint
@@ -59,15 +60,25 @@ class Predictor:
 
     def predict(self, given: Any, lengths: Any) -> Any:
         is_plain = type(given) is np.ndarray and lengths is None
-        if is_plain and (variant := self._routine.known(inputs := (given,))):
-            variant.run(inputs, (result := variant.allocators[0](),))
+        if is_plain and (result := self._if_planned(given)) is not None:
             return result
         if needs_gradient(given if is_listed(given) else (given,)):
             return self._with_gradient(given, lengths)
+        if lengths is None and (kind := kind_of((given,))) in (VIEW, TORCH):
+            result = self._if_planned(unwrap(kind.read(given, "predict: x")))
+            if result is not None:
+                return kind.wrap(result)
         if items := items_of("predict", "x", given, lengths, self._model._columns):
             return self._of_list(items, kind_of((next(iter(given)),)).wrap)
         x, lengths = as_series("predict", given, lengths, self._model._columns)
         return kind_of((given,)).wrap(self.outputs(x, lengths)[0])
+
+    def _if_planned(self, x: Array) -> Array | None:
+        """The output, if a piece of this layout has been through the model and given no lengths."""
+        if (variant := self._routine.known(inputs := (x,))) is None or len(variant.allocators) > 1:
+            return None
+        variant.run(inputs, (result := variant.allocators[0](),))
+        return result
 
     @functools.cached_property
     def _as_operator(self) -> Function:
@@ -108,23 +119,32 @@ class Predictor:
         if (rows := self._rows.get(key := x.shape[1:])) is None:
             remember(self._rows, key, rows := rehearse(self._model, x).piece_rows(self._device))
         inputs, device = (x,) if lengths is None else (x, lengths), storage.device_of(x)
-        results = self._piece(inputs) if x.shape[0] <= rows else self._pieces(inputs, rows)
+        is_short = x.shape[0] <= rows
+        results = self._routine(*self._placed(inputs)) if is_short else self._pieces(inputs, rows)
         output, *counts = (storage.moved(each, device, "predict") for each in results)
         return output, counts[0] if counts else None
 
-    def _piece(self, inputs: Sequence[Array], rows: Any = ...) -> Sequence[Array]:
-        return self._routine(*(storage.moved(x[rows], self._device, "predict") for x in inputs))
+    def _placed(self, inputs: Sequence[Array], rows: Any = ...) -> tuple[Array, ...]:
+        return tuple([storage.moved(x[rows], self._device, "predict") for x in inputs])
 
     def _pieces(self, inputs: Sequence[Array], rows: int) -> Sequence[Array]:
         count, device = inputs[0].shape[0], storage.device_of(inputs[0])
+        results: list[Array] = []
         try:
-            first = self._piece(inputs, slice(rows))
-            results = [storage.allocate((count, *x.shape[1:]), x.dtype.name, device) for x in first]
             for start in range(0, count, rows):
-                span = slice(start, start + rows)
-                pieces = self._piece(inputs, span) if start else first
-                for result, piece in zip(results, pieces, strict=True):
-                    storage.copy_bytes(result[span], piece)
+                piece = self._placed(inputs, span := slice(start, start + rows))
+                variant = self._routine.variant(piece)
+                results = results or [
+                    storage.allocate((count, *x.shape[1:]), x.dtype, device)
+                    for x in variant.plan.results
+                ]
+                parts = tuple([each[span] for each in results])
+                # A GPU's plan relies on the alignment of new results.
+                if device == self._device == "cpu":
+                    variant.run(piece, parts)
+                else:
+                    for part, found in zip(parts, self._routine(*piece), strict=True):
+                        storage.copy_bytes(part, found)
         except ValueError:
             # A piece counts rows from its own start.
             try:

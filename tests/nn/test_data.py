@@ -195,3 +195,15 @@ def test_the_columns_of_a_frame_go_by_name_also_after_loading(path):
     assert np.array_equal(model.predict(turned), model.predict(X[:, :3]))
     with pytest.raises(ValueError, match=r"lacks the columns \['c'\] and has the new ones \['d'\]"):
         model.predict(Frame(a=X[:, 0], b=X[:, 1], d=X[:, 2]))
+
+
+def test_a_repeated_prediction_keeps_the_kind_and_the_gradient_of_its_input():
+    torch = pytest.importorskip("torch")
+    model, x = nn.Dense(2), np.float32([[1, 2, 3]])
+    expected = model.predict(x)
+    for given in tk.view(x), torch.from_numpy(x):
+        assert type(found := model.predict(given)) is type(given)
+        assert (found.numpy() == expected).all()
+    assert model.predict(torch.from_numpy(x).requires_grad_()).requires_grad
+    with pytest.raises(ValueError, match="x has NaN at row 0, column 0"):
+        model.predict(tk.view(x * np.nan))

@@ -216,3 +216,13 @@ def test_a_cell_that_changes_the_shape_of_its_state_is_refused():
 def test_a_recurrent_layer_needs_a_cell():
     with pytest.raises(NotImplementedError, match="must define cell"):
         nn.Recurrent(3).predict(SERIES)
+
+
+def test_a_layer_may_give_lengths_to_an_input_that_had_none():
+    class UntilZero(nn.Layer):
+        def forward(self, x):
+            return self.with_lengths(x + 1, Ops.sum_reduce(tk.cast(x[..., 0] != 0, "int32"), 1))
+
+    model, x = UntilZero(), np.float32([[[1], [2], [0]], [[3], [0], [0]]])
+    for _ in range(3):
+        assert model.predict(x)[..., 0].tolist() == [[2, 3, 0], [4, 0, 0]]
