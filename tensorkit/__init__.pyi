@@ -1,10 +1,10 @@
-import tensorkit.checked as checked  # noqa: F401
-import tensorkit.estimators as estimators  # noqa: F401
-import tensorkit.flat as flat  # noqa: F401
-import tensorkit.nn as nn  # noqa: F401
-import tensorkit.testing as testing  # noqa: F401
-import tensorkit.transforms as transforms  # noqa: F401
-import tensorkit.typing as typing  # noqa: F401
+from . import checked as checked
+from . import estimators as estimators
+from . import flat as flat
+from . import nn as nn
+from . import testing as testing
+from . import transforms as transforms
+from . import typing as typing
 
 from .core.alignment import ALIGN_BYTES as ALIGN_BYTES
 from .core.alignment import ALIGN_ELEMENTS as ALIGN_ELEMENTS

@@ -26,6 +26,7 @@ from tensorkit.graph.kinds import (
 from tensorkit.graph.layout import regularize
 from tensorkit.graph.parameters import Parameters
 from tensorkit.graph.plan import Plan
+from tensorkit.graph.primitives import aliased
 from tensorkit.graph.trace import Trace, Value, current_trace
 from tensorkit.kernels.cpu.dispatch import Warm
 from tensorkit.kernels.cpu.keys import MAX_ARGUMENTS
@@ -122,7 +123,7 @@ class Function(Defined):
         name = f"{self.name}.backward"
 
         def build(*values: Value, count: int, options: dict[str, Any]) -> Any:
-            inputs = values[count:]
+            inputs = [aliased(x) if x.number is None else x for x in values[count:]]
             results = flatten(self._build(*inputs, **options))[0]
             wanted = [each for each in inputs if each.number is None and each.node.dtype in FLOATS]
             if not wanted:

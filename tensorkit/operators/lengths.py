@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tensorkit.core.dtypes import FLOATS
 from tensorkit.core.errors import DTypeError
 from tensorkit.functional.basic import at_least, at_most
 from tensorkit.graph.function import function
+from tensorkit.graph.node import IDENTITY, Map
 from tensorkit.graph.operator import Operator
 from tensorkit.graph.primitives import convert, filled, positions, refuse_where
 from tensorkit.graph.trace import Value
@@ -21,6 +23,31 @@ __all__ = ["checked_lengths", "held", "lengths_for", "masked", "real_steps", "wh
 _TASK_STEPS = 256
 
 
+@dataclass(frozen=True)
+class _BadLength:
+    operation: str
+    steps: int
+
+    def __call__(self, index: tuple[int, ...], value: Any) -> ValueError:
+        return ValueError(
+            f"{self.operation}: lengths{list(index)} is {value}, but must be a whole number from 1 "
+            f"to the {self.steps} steps that the input has"
+        )
+
+
+def _are_checked(lengths: Value, error: _BadLength) -> bool:
+    """Whether the program has checked them for as few steps. On a GPU each check is a wait."""
+    node = lengths.node
+    is_converted = isinstance(node, Map) and node.formula is IDENTITY and node.dtype == "int32"
+    origin = node.inputs[0] if is_converted else node
+    return any(
+        isinstance(check.error, _BadLength)
+        and check.witness in (node, origin)
+        and check.error.steps <= error.steps
+        for check in lengths.require_trace(error.operation).checks
+    )
+
+
 def checked_lengths(operation: str, lengths: Value, shape: Sequence[int], axis: int = 1) -> Value:
     """As int32, for series along `axis` of `shape`. The program raises unless each fits there."""
     if len(shape) <= axis or lengths.node.shape != tuple(shape[:axis]):
@@ -30,17 +57,11 @@ def checked_lengths(operation: str, lengths: Value, shape: Sequence[int], axis: 
         )
     if lengths.node.dtype == "bool":
         raise DTypeError(f"{operation}: lengths must count steps; for a mask, pass mask.sum(-1)")
-
-    def error(index: tuple[int, ...], value: Any) -> ValueError:
-        return ValueError(
-            f"{operation}: lengths{list(index)} is {value}, but must be a whole number from 1 to "
-            f"the {shape[axis]} steps that the input has"
-        )
-
-    is_valid = (lengths >= 1) & (lengths <= shape[axis])
-    if lengths.node.dtype in FLOATS:
-        is_valid &= Ops.floor(lengths) == lengths
-    refuse_where(~is_valid, lengths, error)
+    if not _are_checked(lengths, error := _BadLength(operation, shape[axis])):
+        is_valid = (lengths >= 1) & (lengths <= shape[axis])
+        if lengths.node.dtype in FLOATS:
+            is_valid &= Ops.floor(lengths) == lengths
+        refuse_where(~is_valid, lengths, error)
     return convert(lengths, "int32")
 
 
