@@ -88,8 +88,6 @@ def environment(device: str, threads: int | None) -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if name not in _UNSET}
     variables |= {"JAX_PLATFORMS": device, "JAX_ENABLE_X64": "1"}
     variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    # Its pool of compiling processes would start up beside the first cases, and slow them.
-    variables["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     if threads is not None:
         variables |= dict.fromkeys(_THREAD_VARIABLES, str(threads))
     if threads == 1:

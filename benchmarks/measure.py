@@ -19,6 +19,7 @@ from benchmarks.shared import remembered
 __all__ = ["Effort", "MismatchError", "compare", "measure", "time_call", "watch_first_call"]
 
 _NAP, _MOST_NAPS = 0.005, 60
+_LEAST_BATCHES = 3
 
 
 class MismatchError(Exception):
@@ -63,7 +64,10 @@ def time_call(
     while (elapsed := timer.timeit(calls)) < effort.batch_seconds / 2:
         calls *= 2
     calls = max(1, round(calls * effort.batch_seconds / elapsed))
-    return [seconds / calls for seconds in timer.repeat(effort.batches, calls)]
+    # One call that outlasts all the batches together has its own noise averaged out.
+    is_long = elapsed > effort.batches * effort.batch_seconds
+    batches = min(effort.batches, _LEAST_BATCHES) if is_long else effort.batches
+    return [seconds / calls for seconds in timer.repeat(batches, calls)]
 
 
 def compare(name: str, result: Any, expected: np.ndarray, dtype: Any, tolerance: float) -> None:

@@ -87,3 +87,11 @@ def test_only_a_peer_whose_every_batch_is_far_behind_sits_out_later_rounds():
     outcome = runner.Outcome(CPU.cases(None)[0], batches)
     labels = OURS, "JAX [1]", "JAX [16]", "PyTorch [1]", "NumPy"
     assert [label for label in labels if outcome.is_out_of_reach(label)] == ["JAX [16]"]
+
+
+@pytest.mark.parametrize(("seconds", "batches"), [(0.25, 7), (7, 7), (8, 3)])
+def test_a_long_call_is_timed_fewer_times(seconds, batches):
+    calls = []
+    effort = measure.Effort(batches=7, batch_seconds=1)
+    times = measure.time_call(lambda: calls.append(seconds), effort, lambda: sum(calls))
+    assert times == [seconds] * batches
