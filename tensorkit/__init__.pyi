@@ -5,7 +5,6 @@ from . import nn as nn
 from . import testing as testing
 from . import transforms as transforms
 from . import typing as typing
-
 from .core.alignment import ALIGN_BYTES as ALIGN_BYTES
 from .core.alignment import ALIGN_ELEMENTS as ALIGN_ELEMENTS
 from .core.alignment import align_up as align_up

@@ -25,6 +25,7 @@ _STRIP, _IDLE = 32, 4
 # The longest row that is joined with others, the elements of such a run, and the runs of a task.
 _JOINED_ROW, _RUN, _RUNS = 16, 1024, 8
 _MOST_SPREAD = 8
+_CACHED = 1 << 20
 
 
 def _long_axis(shape: Sequence[int]) -> int | None:
@@ -136,7 +137,9 @@ def in_short_rows(bound: Bound, shape: tuple[int, ...]) -> Launch:
     if axis == last - 1 and (launch := _in_runs(bound, shape)):
         return launch
     is_dear = shape[-1] <= _IDLE and recipe.total_cost() > CHEAP
-    order, block = [*range(axis), *range(axis + 1, last), axis, last], (_STRIP, shape[-1])
+    # Beyond the caches, a tall strip would go too far against the order that is fetched ahead.
+    height = _STRIP if math.prod(shape) < _CACHED else max(4, min(_STRIP, 256 // shape[-1]))
+    order, block = [*range(axis), *range(axis + 1, last), axis, last], (height, shape[-1])
     if is_dear or any(each.strides[-1] not in (0, 1) for each in bound.sources + bound.results):
         order[-2:], block = [last, axis], (shape[-1], _STRIP * 4)
     sources, results = ([x.permute(order) for x in role] for role in (bound.sources, bound.results))

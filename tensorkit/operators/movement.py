@@ -22,8 +22,11 @@ from tensorkit.kernels.cpu.keys import MAX_ARGUMENTS
 from tensorkit.kernels.kernel import Launch, kernel
 from tensorkit.kernels.language import Builder, Tensor, as_index, pieces
 from tensorkit.kernels.operand import Operand, merge_axes
+from tensorkit.kernels.target import scheduled_target
 
 __all__ = ["concatenate", "gather", "take", "transpose"]
+
+_ROWS = 32
 
 
 def _piece(k: Builder) -> int:
@@ -87,6 +90,21 @@ def gather_rows(k: Builder, x: Tensor, indices: Tensor, out: Tensor, *, axis: in
 
 
 @kernel
+def gather_vectors(k: Builder, x: Tensor, indices: Tensor, out: Tensor) -> None:
+    """out[a, i, j] = x[a, indices[i], j] on a CPU, for a `j` of a few vectors. The last of them
+    overlaps the one before, so that a row needs no mask."""
+    *_, height, width = out.shape
+    for *outer, part in k.tasks(
+        *out.shape[:-2], pieces(height, _ROWS), lanes=k.target.lanes(x.dtype)
+    ):
+        for i in k.range(part * _ROWS, at_most((part + 1) * _ROWS, height)):
+            source = x.row(*outer, _position(indices[i], x.shape[-2]))
+            for start in k.range(0, width, k.width):
+                j = at_most(start, width - k.width) + k.lane
+                out[*outer, i, j] = source[j]
+
+
+@kernel
 def gather_strips(
     k: Builder, x: Tensor, indices: Tensor, out: Tensor, block: tuple[Expr, Expr]
 ) -> None:
@@ -135,8 +153,11 @@ def _gather_schedule(x: Operand, indices: Operand, out: Operand, *, axis: int) -
         if has_short_rows(out.shape):
             return gather_strips(x.swapped(), indices, out.swapped(), (out.shape[-1], 128))
         return gather_elements(x, indices, out)
+    target = scheduled_target()
+    if axis == out.ndim - 2 and target.is_native and target.lanes(x.dtype) <= out.shape[-1] <= 256:
+        return gather_vectors(x, indices, out)
     if axis == out.ndim - 2 and has_short_rows(out.shape):
-        return gather_strips(x, indices, out, (32, out.shape[-1]))
+        return gather_strips(x, indices, out, (_ROWS, out.shape[-1]))
     return gather_rows(x, indices, out, axis=axis)
 
 

@@ -85,10 +85,12 @@ def test_take_along_either_axis(rows, width, batch):
         assert np.array_equal(tk.take(x, indices, axis), np.take(x, indices, axis))
 
 
-@pytest.mark.parametrize("width", [16, 17, 24, 25, 511, 512])
-def test_reductions_on_both_sides_of_each_change_of_kernel(width):
-    x = RANDOM.normal(size=(2, 300, 2 * width))[..., ::2]
-    assert np.allclose(tk.log_softmax(x), scipy.special.log_softmax(x, -1), rtol=1e-12)
+@pytest.mark.parametrize("width", [16, 17, 24, 25, 48, 49, 511, 512])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_reductions_on_both_sides_of_each_change_of_kernel(width, dtype):
+    x = RANDOM.normal(size=(2, 300, 2 * width)).astype(dtype)[..., ::2]
+    expected = scipy.special.log_softmax(x.astype(np.float64), -1)
+    assert np.allclose(tk.log_softmax(x), expected, rtol=64 * np.finfo(dtype).eps, atol=0)
     assert np.array_equal(tk.argmax(x, -1), x.argmax(-1))
     assert np.array_equal(Ops.max_reduce(x, -1), x.max(-1))
 

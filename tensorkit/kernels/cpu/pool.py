@@ -27,7 +27,7 @@ _SHORTEST_CHUNK = 1_000
 _LONGEST_CHUNK = 1_000_000
 _SPIN = 200_000  # How long an idle worker stays awake.
 _STALL = 300_000  # Waiting this much longer than a chunk should take means a descheduled worker.
-_LONGEST_ALONE = 200_000_000
+_LONGEST_ALONE = 1_000_000_000
 _POLL_EVERY = 50_000_000
 
 _TRIAL_EVERY = 20_000_000
@@ -52,6 +52,7 @@ class Pool(IntEnum):
     NAP_LOCK = _LINE + 4
     NEXT_TRIAL = _LINE + 5
     BURST_BEGAN = _LINE + 6
+    ALONE_FOR = _LINE + 7
 
     FUNCTION = 2 * _LINE
     FRAME = 2 * _LINE + 1
@@ -231,8 +232,12 @@ def _finish(h: HostBuilder, pool: Expr, chunks: Expr, began: Expr) -> None:
         h.call("poll", state[Pool.FRAME])
     state[Pool.LAST_JOB] = now = h.ticks()
     with h.when(now - idle_from > patience):
-        longest = _ticks_in(h, pool, _LONGEST_ALONE)
-        state[Pool.ALONE_UNTIL] = now + at_most(10 * (now - idle_from), longest)
+        # A stall soon after the last time alone means that the cores are still taken.
+        span, longest = 10 * (now - idle_from), _ticks_in(h, pool, _LONGEST_ALONE)
+        is_again = now - state[Pool.ALONE_UNTIL] < span
+        span = select(is_again, at_least(2 * state[Pool.ALONE_FOR], span), span)
+        state[Pool.ALONE_FOR] = span = at_most(span, longest)
+        state[Pool.ALONE_UNTIL] = now + span
 
 
 def spread(
@@ -306,7 +311,7 @@ def try_alone(h: HostBuilder, frame: Expr, began: Expr) -> None:
     with h.when(trial == 2 * _TRIAL_ROUNDS):
         state[Pool.NEXT_TRIAL] = until = now + _ticks_in(h, pool, _TRIAL_EVERY)
         with h.when(16 * words[Frame.ALONE_TICKS] < 15 * words[Frame.SHARED_TICKS]):
-            state[Pool.ALONE_UNTIL] = until - warm_up
+            state[Pool.ALONE_UNTIL] = at_least(state[Pool.ALONE_UNTIL], until - warm_up)
 
 
 def clock(h: HostBuilder) -> None:
