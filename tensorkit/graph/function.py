@@ -204,8 +204,7 @@ class Function(Defined):
             outputs = tuple([allocate() for allocate in entry.plan.allocators(kind)])
         if status := entry.plan.run(arguments, outputs):
             entry.refuse(status, arguments)
-        # The dispatch passes its first arguments on as they are, so none may have been copied.
-        is_direct = key and self._are_inputs(given, inputs) and _starts_with(arguments, read)
+        is_direct = key and self._are_direct(given, inputs, read, arguments)
         if is_direct and (
             warm := entry.warm(out, kind if out is None else None, self._ints_by_value)
         ):
@@ -222,8 +221,16 @@ class Function(Defined):
             results = [r.item() if n else r for r, n in zip(results, entry.numbers, strict=True)]
         return results[0] if entry.structure is None else unflatten(entry.structure, results)
 
-    def _are_inputs(self, given: tuple[Any, ...], inputs: tuple[Any, ...]) -> bool:
-        return len(inputs) == min(len(given), self._most_inputs) and _starts_with(given, inputs)
+    def _are_direct(self, given: Any, inputs: Any, read: Any, arguments: Any) -> bool:
+        """Whether the plan can take the first of `given` as they are, which the dispatch does:
+        they are the `inputs`, and none was copied to be `read` or to become one of `arguments`."""
+        describe = runtime().describe
+        return (
+            len(inputs) == min(len(given), self._most_inputs)
+            and _starts_with(given, inputs)
+            and describe(inputs, None, None) in (None, describe(read, None, None))
+            and _starts_with(arguments, read)
+        )
 
     def _arguments(self, inputs: Sequence[Any], outputs: Any, others: Any = ()) -> tuple[Any, ...]:
         name = self.name

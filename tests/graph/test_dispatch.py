@@ -134,3 +134,12 @@ def test_autograd_notices_a_warm_write():
     Ops.neg(x, out=out)
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
+
+
+def test_an_operand_that_follows_the_data_to_its_device_does_so_at_each_call(device):
+    normalize = tk.transforms.Normalize(X[0, 0], X[1, 1])
+    x, out = tk.view(X).to(device), tk.empty(X.shape, device=device)
+    for _ in range(4):
+        out.fill(0)
+        normalize.apply(x, out=out)
+        np.testing.assert_allclose(out.numpy(), (X - X[0, 0]) / X[1, 1], rtol=1e-6)
