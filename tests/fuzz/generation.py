@@ -17,6 +17,8 @@ from tests.fuzz.stepwise import SYMBOLS, Run
 OPERATORS = (*REFERENCES, "scan")
 FIRST_SEEDS = range(math.ceil(len(OPERATORS) / 2))
 ONE = 1, 1
+# Gradients are of first order.
+_GRADIENTS = {name for name in OPERATORS if name.endswith(("backprop", "backward"))}
 _SIZES = {
     (0,): 1,
     (1,): 3,
@@ -168,6 +170,17 @@ class _Builder:
     def flags(self, *names):
         return {name: True for name in names if self.chance(0.4)}
 
+    def end_time(self):
+        return self.pick([1.0, 0.3, f"Ops.tanh(tk.mean({self.operand().code}))"])
+
+    def backward(self, name):
+        a = self.operand((1, 2, 3), 400)
+        forward = name.removesuffix(".backward")
+        b = self.shaped(a.axes if forward == "mul" else (*a.axes[:-2], a.axes[-1], a.axes[-1]))
+        call = _spelled(forward, a.code, b.code)
+        grad = self.shaped(self.evaluated(call).axes)
+        return call.replace("(", f".backward({grad.code}, ", 1) + self.pick(["[0]", "[1]"])
+
     def elementwise(self, name):
         x = self.operand()
         if name in ("invert", "bitwise_and", "bitwise_or", "bitwise_xor") and x.dtype in FLOATS:
@@ -272,7 +285,7 @@ class _Builder:
         if len(x.axes) > 2 and self.chance(0.4):
             options["lengths"] = self.counts(x.axes[:-2], x.axes[-2])
         if name == "transform_path":
-            return _spelled(name, x.code, end_time=self.pick([1.0, 0.3]), **options)
+            return _spelled(name, x.code, end_time=self.end_time(), **options)
         derivs = self.shaped(self.evaluated(_spelled("transform_path", x.code, **options)).axes)
         return _spelled(name, derivs.code, **options)
 
@@ -283,7 +296,7 @@ class _Builder:
         options |= self.flags("time_aug", "lead_lag", "basepoint")
         degree = self.random.randint(1, 3 if "lead_lag" in options else 4)
         if "time_aug" in options:
-            options["end_time"] = self.pick([1.0, 0.3])
+            options["end_time"] = self.end_time()
         if len(x.axes) > 2 and self.chance(0.4):
             options["lengths"] = self.counts(x.axes[:-2], x.axes[-2])
         if name.startswith("log") and self.chance(0.5):
@@ -324,6 +337,11 @@ class _Builder:
         series = series or self.new(self.axes(1, 130) + self.axes(1, 9) + self.axes(1, 33))
         batch, steps, *rest = series.axes
         states = [self.shaped((batch, *rest)) for _ in range(self.pick([1, 1, 2]))]
+        # A cell may read both a tensor and what is computed from it.
+        weights = self.shaped(self.thinned(states[0].axes)).code
+        forms = "Ops.tanh({})", "{}[..., ::-1]", "tk.concatenate([{}], -1)", "tk.softmax({}, None)"
+        self.assign(self.pick(forms).format(weights))
+        mixed = f"(s[0] * {self.values[-1].code} + x * {weights})"
         initial = f"({''.join(f'{x.code}, ' for x in states)})"
         options = self.flags("reverse")
         options |= {"lengths": self.counts([batch], steps)} if self.chance(0.4) else {}
@@ -334,7 +352,9 @@ class _Builder:
         self.values += [x._replace(code=f"s[{i}]") for i, x in enumerate(states)]
         self.values.append(Value("x", series.dtype, states[0].axes))
         try:
-            self.values.append(self.evaluated(f"(s[0] {self.pick('+*')} x)"))
+            self.values.append(
+                self.evaluated(self.pick([mixed, mixed, "(s[0] + x)", "(s[0] * x)"]))
+            )
             for _ in range(self.random.randint(1, 4)):
                 self.add(self.any_operator())
             inner = [x for x in self.values if x not in outer or self.chance(0.1)]
@@ -356,14 +376,14 @@ class _Builder:
         return _spelled(name, cell, initial, series.code, **options), len(states)
 
     def any_operator(self):
-        names = [x for x in self.operators if not (self.is_gradient and "backprop" in x)]
+        names = [x for x in self.operators if not (self.is_gradient and x in _GRADIENTS)]
         names = [x for x in names if not (self.is_in_cell and x == "scan")]
         return self.random.choices(names, [_WEIGHTS[x] for x in names])[0]
 
     def recipe(self, name):
         if name in ARITY or name in _REDUCTIONS + _SOFTMAXES:
             return self.elementwise if name in ARITY else self.reduction
-        family = name.removeprefix("log_").removesuffix("_backprop")
+        family = name.removeprefix("log_").removesuffix("_backprop").rpartition(".")[2]
         return getattr(self, "transpose" if name == "T" else family)
 
     def evaluated(self, code):
@@ -421,7 +441,7 @@ class _Builder:
 def generate(seed):
     """The `FIRST_SEEDS` share out all `OPERATORS`, and add others at random."""
     names = list(OPERATORS[seed :: len(FIRST_SEEDS)]) if seed in FIRST_SEEDS else []
-    is_gradient = seed % 3 == 2 and not any("backprop" in name for name in names)
+    is_gradient = seed % 3 == 2 and _GRADIENTS.isdisjoint(names)
     builder = _Builder(seed, is_gradient)
     names += [builder.any_operator() for _ in range(builder.pick([2, 3, 4, 5, 7, 10]) - len(names))]
     for name in builder.random.sample(names, len(names)):

@@ -294,7 +294,7 @@ def _matmul(a, b):
 def _attention(query, key, value, causal=False, lengths=None, key_lengths=None, mask=None):
     dtype = _float_of(_common(query, key, value))
     q, k, v = (x.data.double().transpose(1, 2) for x in (query, key, value))
-    require(all(k.shape[2:]) and v.shape[-1])
+    require(k.shape[2] and all(0 < x.shape[-1] <= 1024 for x in (k, v)))
     i, j = torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2])
     if key_lengths is None and len(i) == len(j):
         key_lengths = lengths
@@ -342,7 +342,8 @@ def _transformed(path, time_aug=False, lead_lag=False, end_time=1.0, basepoint=F
         path = torch.cat([doubled[..., :-1, :], doubled[..., 1:, :]], -1)
     if time_aug:
         points = path.shape[-2]
-        clock = end_time * (torch.arange(points, dtype=torch.float64) / max(points - 1, 1))
+        share = torch.arange(points, dtype=torch.float64) / max(points - 1, 1)
+        clock = torch.where(share == 0, 0, _as(end_time, "float64") * share)
         path = torch.cat([path, clock[:, None].expand(*path.shape[:-1], 1)], -1)
     return path
 
@@ -482,6 +483,18 @@ def _pulled_back(forward, inputs, derivs, *arguments, **options):
     return tuple(Wide(x, dtype, 1, bound) for x in slopes)
 
 
+def _bilinear_backward(name, grad, a, b):
+    """The same gradient of the operands' sizes gives the size of its terms."""
+    require(grad.dtype == a.dtype == b.dtype and a.dtype in FLOATS)
+    slopes = _pulled_back(REFERENCES[name], [a, b], grad)
+    *inputs, derivs = (Wide(_finite_size(x.data), x.dtype) for x in (a, b, grad))
+    for slope, size in zip(slopes, _pulled_back(REFERENCES[name], inputs, derivs), strict=True):
+        slope.bound = _bound(size.data, grad.data.numel() + 1, a.dtype)
+        slope.bound += 2 * float(ml_dtypes.finfo(a.dtype).eps) * size.data
+        slope.bound[size.data > float(ml_dtypes.finfo(a.dtype).max) / 2] = math.inf
+    return slopes
+
+
 def gradients(result, leaves, grad=None):
     if not result.requires_grad:
         return list(map(torch.zeros_like, leaves))
@@ -505,6 +518,8 @@ REFERENCES = {name: functools.partial(_elementwise, name) for name in _ELEMENTWI
     "softmax": _along_rows(functools.partial(_exponential, "softmax"), is_kept=True),
     "log_softmax": _along_rows(functools.partial(_exponential, "log_softmax"), is_kept=True),
     "matmul": _matmul,
+    "mul.backward": functools.partial(_bilinear_backward, "mul"),
+    "matmul.backward": functools.partial(_bilinear_backward, "matmul"),
     "attention": _attention,
     "transpose": functools.partial(moved, np.transpose),
     "T": functools.partial(moved, np.transpose),

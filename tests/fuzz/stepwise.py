@@ -82,7 +82,9 @@ for _name, (_, _special) in SYMBOLS.items():
 
 
 def _eagerly(name, arguments, options):
+    name, _, method = name.partition(".")
     function = getattr(Ops, name, None) or getattr(tk, name, None)
+    function = getattr(function, method) if method else function
     held = np.asarray if function else tk.view
     arguments, options = map_nested(
         lambda x: held(x.array) if isinstance(x, Tensor) else x, (arguments, options)
@@ -119,6 +121,8 @@ class Run:
         self.random = np.random.default_rng(trial or 0)
         self.used, self.is_finite = set(), True
         functions = {name: functools.partial(self.apply, name) for name in REFERENCES}
+        for name in "mul", "matmul":
+            functions[name].backward = functions.pop(f"{name}.backward")
         table = SimpleNamespace(scan=self.scan, **functions)
         self.namespace = {"tk": table, "Ops": table}
 
