@@ -36,6 +36,9 @@ _LONGEST = 3000
 # In elements. A row this short is still in the caches when a second pass reads it again.
 LONGEST_CACHED_ROW = 16384
 
+# The nodes that a kernel computes for some value, with the instructions that each takes.
+type _Work = dict[Node, int]
+
 
 @dataclass(eq=False)
 class Group:
@@ -52,7 +55,7 @@ class Group:
     kept: set[Node] = field(default_factory=set)
     leaves: set[Node] = field(default_factory=set)
     has_passes: bool = False
-    work: int = 0
+    work: _Work = field(default_factory=dict)
 
     @property
     def kept_shape(self) -> tuple[int, ...]:
@@ -66,12 +69,12 @@ class Group:
     def factors(self) -> tuple[Node, ...]:
         return () if self.product is None else self.product.inputs
 
-    def take(self, node: Node, leaves: set[Node], work: int) -> bool:
+    def take(self, node: Node, leaves: set[Node], work: _Work) -> bool:
         """Adds `node`, which is computed from the stored nodes `leaves`, if it fits."""
-        if self.members and (self.work | work).bit_count() > _LONGEST:
-            return False
         own = leaves.intersection(self.members)
         if self.product and not (own and isinstance(node, Map)):
+            return False
+        if self.members and sum((self.work | work).values()) > _LONGEST:
             return False
         reduced = own & self.kept
         if (
@@ -167,7 +170,7 @@ class _Steps:
         if isinstance(node, Check):
             self._first_open = len(self.all)
 
-    def place(self, node: Node, leaves: set[Node], work: int) -> int:
+    def place(self, node: Node, leaves: set[Node], work: _Work) -> int:
         """Puts `node` into the first group that can take it, and gives its index."""
         # A view reads memory, so the step that fills that memory must have ended.
         ready = {self.made_in.get(each, -1) + isinstance(each, View) for each in leaves}
@@ -187,32 +190,37 @@ class _Steps:
         return self.add(group)
 
 
-def _choose_stored(order: list[Node], results: Sequence[Node]) -> tuple[set[Node], dict[Node, int]]:
-    """The stored nodes, and for each node a set of bits: one for each instruction inlined in it."""
+def _choose_stored(
+    order: list[Node], results: Sequence[Node]
+) -> tuple[set[Node], dict[Node, _Work]]:
+    """The stored nodes, and the work that is inlined in each of them."""
     stored = set(results)
     for node in order:
         if isinstance(node, Reduce | Check | Product):
             stored.add(node)
         if isinstance(node, View | Call | Product):
             stored.update(node.inputs)
-    work: dict[Node, int] = {}
+    work: dict[Node, _Work] = {}
     loads: dict[Node, set[Node]] = {}
     uses = Counter(each for node in order for each in set(node.inputs))
-    counted = 0
+    uses_left = uses.copy()
     for node in order:
         cost = 1
         if isinstance(node, Map):
             cost += node.formula.cost(tuple(each.dtype for each in (*node.inputs, node)))
-        work[node], counted = ((1 << cost) - 1) << counted, counted + cost
-        loads[node] = set()
+        work[node], loads[node] = {node: cost}, set()
         for each in node.inputs:
             if isinstance(each, Map) and each not in stored:
                 limit = _LONGEST // 2 if uses[each] == 1 else _REPEATED * (len(loads[each]) < 4)
-                if work[each].bit_count() <= (limit if each.shape == _domain(node) else CHEAP):
+                if sum(work[each].values()) <= (limit if each.shape == _domain(node) else CHEAP):
                     work[node] |= work[each]
                     loads[node] |= loads[each]
                     continue
                 stored.add(each)
             if each.shape == node.shape != ():
                 loads[node].add(each)
+        for each in set(node.inputs):
+            uses_left[each] -= 1
+            if not uses_left[each] and each not in stored:
+                del work[each], loads[each]
     return stored, work

@@ -7,6 +7,9 @@ import pytest
 
 import tensorkit as tk
 from tensorkit import Ops
+from tensorkit.graph.fusion import fuse
+from tensorkit.graph.primitives import placeholder
+from tensorkit.graph.trace import Trace
 
 pytestmark = pytest.mark.usefixtures("mirrored")
 RANDOM = np.random.default_rng(0)
@@ -54,6 +57,18 @@ def test_a_long_chain_is_cut_rather_than_compiled_whole():
 
     x = np.linspace(0, 1, 11)
     assert np.array_equal(tk.compile(f)(x), f(x))
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_fusing_takes_memory_in_step_with_the_program(peak_bytes):
+    def peak(layers):
+        with Trace().active():
+            y = w = placeholder((2, 2), "float32")
+            for _ in range(layers):
+                y = Ops.tanh(y @ w)
+        return peak_bytes(lambda: fuse([y.node], []))
+
+    assert peak(1200) < 5 * peak(300)
 
 
 NUMPY = {
