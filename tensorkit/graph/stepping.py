@@ -142,9 +142,8 @@ class _Body:
         operand, has_rows = self.fixed[node], reader is None or keeps_apart(reader, index, 1)
         is_factor = isinstance(reader, Product) and index == 1 and len(reader.shape) == 2
         # A row or two go faster through the matrix as it lies.
-        is_flat = (
-            self._batch <= 2 and reader and reader.shape[0] <= 2 and operand.strides[-1:] == (1,)
-        )
+        rows = max((self._batch, *(reader.shape[:1] if reader else ())))
+        is_flat = rows <= 2 and operand.strides[-1:] == (1,)
         is_packed = is_factor and not is_flat and scheduled_target().is_native and operand.size > 0
         has_rows &= self._is_split
         key = node, has_rows, reader and is_packed and reader.dtype

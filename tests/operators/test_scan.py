@@ -134,6 +134,16 @@ def test_cells(name, threads):
 
 
 @cpu_only
+def test_a_fixed_tensor_may_go_to_an_operator_or_into_a_number():
+    def cell(place, x):
+        return tk.take(table, place), x * (tk.mean(x) + table[0])
+
+    table = np.array([2, 0, 1])
+    last, outputs = tk.scan(cell, np.array([0, 1]), np.ones((2, 2)))
+    assert last.tolist() == [1, 2] and outputs.tolist() == [[3, 3], [3, 3]]
+
+
+@cpu_only
 @pytest.mark.parametrize("name", [*ROWS_APART, *ROWS_MIXED])
 def test_only_rows_that_stay_apart_are_split_into_blocks(name, threads):
     threads(2)
