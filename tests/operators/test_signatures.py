@@ -130,6 +130,13 @@ def test_combining_broadcasts_and_tells_one_array_from_itself():
 
 
 @cpu_only
+def test_the_gradients_of_combining_go_to_out_which_may_be_wider():
+    inputs, out = [normal(3, 14, dtype="float32", seed=i) for i in range(3)], np.empty((2, 3, 14))
+    tk.signature_combine_backprop(*inputs, 2, 3, out=tuple(out))
+    assert_near(out, tk.signature_combine_backprop(*(x.astype(float) for x in inputs), 2, 3))
+
+
+@cpu_only
 @given(st.integers(1, 80), st.integers(0, 79), seeds)
 def test_chens_identity(points, cut, seed):
     path, cut = walk(3, points, 2, seed=seed), cut % points

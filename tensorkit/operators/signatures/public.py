@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorkit.core.arrays import Array
 from tensorkit.core.dtypes import computing_dtype, float_dtype, promote
+from tensorkit.core.nesting import flatten
 from tensorkit.core.shape import broadcast_shapes, integer
 from tensorkit.graph.function import Function
 from tensorkit.graph.gradient import gradients
@@ -328,11 +329,13 @@ def signature_combine_backprop(
     *,
     time_aug: bool = False,
     lead_lag: bool = False,
+    out: Any = None,
 ) -> Any:
     """From the gradient of `signature_combine(a, b, ...)` to those of `a` and `b`."""
     name = "signature_combine_backprop"
     sizes = _channels(name, dimension, time_aug, lead_lag), _degree(name, degree)
-    return _combination(name, *sizes, False)(a, b, derivs)
+    is_wide = out is not None and any(asks_for_float64(each, name) for each in flatten(out)[0])
+    return _combination(name, *sizes, is_wide)(a, b, derivs, out=out)
 
 
 def signature_length(
