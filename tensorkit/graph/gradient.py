@@ -10,7 +10,6 @@ from tensorkit.functional.expression import select
 from tensorkit.functional.formula import Formula
 from tensorkit.functional.table import ATTAINS, FORMULAS
 from tensorkit.graph import primitives
-from tensorkit.graph.elementwise import copy
 from tensorkit.graph.joining import joined, tiling
 from tensorkit.graph.node import (
     IDENTITY,
@@ -24,6 +23,7 @@ from tensorkit.graph.node import (
     View,
     ancestors,
 )
+from tensorkit.graph.schedules.elementwise import copy
 from tensorkit.graph.trace import Value, windowed
 from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.operand import Operand

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tensorkit.core.spec import TensorSpec
-from tensorkit.graph.elementwise import copy
 from tensorkit.graph.node import Join, Map, View
 from tensorkit.graph.primitives import copied
+from tensorkit.graph.schedules.elementwise import copy
 from tensorkit.graph.trace import Value
 from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.operand import Operand

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from tensorkit.graph.elementwise import copy, elementwise
 from tensorkit.graph.fusion import Group, fuse
 from tensorkit.graph.joining import slices
 from tensorkit.graph.node import (
@@ -25,9 +24,10 @@ from tensorkit.graph.node import (
     View,
     ancestors,
 )
-from tensorkit.graph.product import new_factor, product
-from tensorkit.graph.recipe import bind
-from tensorkit.graph.reduction import reduction
+from tensorkit.graph.schedules.elementwise import copy, elementwise
+from tensorkit.graph.schedules.product import new_factor, product
+from tensorkit.graph.schedules.recipe import bind
+from tensorkit.graph.schedules.reduction import reduction
 from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.operand import Operand, row_major
 

@@ -14,10 +14,10 @@ from typing import Any
 from tensorkit.core.alignment import align_up
 from tensorkit.core.spec import TensorSpec
 from tensorkit.graph.axes import keeps_apart, rows_stay_apart
-from tensorkit.graph.elementwise import copy
 from tensorkit.graph.lowering import Lowering
 from tensorkit.graph.node import Argument, Call, Constant, Node, Product, Result, View, dependents
-from tensorkit.graph.product import packed
+from tensorkit.graph.schedules.elementwise import copy
+from tensorkit.graph.schedules.product import packed
 from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.loop import Loop, Window, add_window
 from tensorkit.kernels.operand import Operand

@@ -11,7 +11,7 @@ from tensorkit.core.spec import TensorSpec
 from tensorkit.functional.basic import at_least, at_most, mul_add
 from tensorkit.functional.expression import Expr, select
 from tensorkit.graph.operator import Operator
-from tensorkit.graph.product import plain_product
+from tensorkit.graph.schedules.product import plain_product
 from tensorkit.kernels.kernel import Launch, kernel
 from tensorkit.kernels.language import Builder, Tensor, as_index, pieces
 from tensorkit.kernels.operand import Operand

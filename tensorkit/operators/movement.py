@@ -11,12 +11,12 @@ from tensorkit.core.shape import normalize_axes, normalize_axis
 from tensorkit.core.spec import TensorSpec
 from tensorkit.functional.basic import at_least, at_most
 from tensorkit.functional.expression import Expr, select
-from tensorkit.graph.elementwise import copy
 from tensorkit.graph.function import Function, function
 from tensorkit.graph.joining import joined
 from tensorkit.graph.operator import Operator
 from tensorkit.graph.primitives import convert, refuse_where
-from tensorkit.graph.short_rows import has_short_rows
+from tensorkit.graph.schedules.elementwise import copy
+from tensorkit.graph.schedules.short_rows import has_short_rows
 from tensorkit.graph.trace import Value, windowed
 from tensorkit.kernels.cpu.keys import MAX_ARGUMENTS
 from tensorkit.kernels.kernel import Launch, kernel

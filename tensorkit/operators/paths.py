@@ -13,12 +13,12 @@ from tensorkit.core.dtypes import ITEMSIZE, float_dtype
 from tensorkit.core.spec import TensorSpec
 from tensorkit.functional.basic import at_least, at_most
 from tensorkit.functional.expression import Expr, Scalar, convert, python_number, select
-from tensorkit.graph.elementwise import copy
 from tensorkit.graph.function import Function
 from tensorkit.graph.joining import joined
 from tensorkit.graph.kinds import as_output
 from tensorkit.graph.operator import Operator
 from tensorkit.graph.primitives import positions
+from tensorkit.graph.schedules.elementwise import copy
 from tensorkit.graph.trace import Value
 from tensorkit.kernels.cells import cells
 from tensorkit.kernels.kernel import Launch, kernel

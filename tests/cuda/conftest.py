@@ -1,7 +1,7 @@
 import pytest
 
 import tensorkit as tk
-from tensorkit.graph import product
+from tensorkit.graph.schedules import product
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import tensorkit as tk
 from tensorkit import Ops
-from tensorkit.graph import product
+from tensorkit.graph.schedules import product
 
 
 def whole(*shapes, order="C"):

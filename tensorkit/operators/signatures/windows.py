@@ -11,9 +11,9 @@ from tensorkit.core.spec import TensorSpec
 from tensorkit.functional.expression import Expr, convert, select
 from tensorkit.functional.formula import Formula
 from tensorkit.graph import primitives
-from tensorkit.graph.elementwise import copy
 from tensorkit.graph.joining import joined
 from tensorkit.graph.operator import Operator
+from tensorkit.graph.schedules.elementwise import copy
 from tensorkit.graph.trace import Value
 from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.operand import Operand

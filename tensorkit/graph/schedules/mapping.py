@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorkit.functional.basic import operation_count
 from tensorkit.functional.expression import Expr, Scalar
-from tensorkit.graph.recipe import Evaluator, Loader, Recipe
+from tensorkit.graph.schedules.recipe import Evaluator, Loader, Recipe
 from tensorkit.kernels.language import Builder, Tensor
 
 __all__ = ["choose_unroll", "lanes_for", "row_loader", "store_results", "sweep"]

@@ -10,8 +10,8 @@ from tensorkit.core.dtypes import computing_dtype
 from tensorkit.functional.basic import at_most
 from tensorkit.functional.expression import Expr
 from tensorkit.graph.fusion import CHEAP
-from tensorkit.graph.mapping import lanes_for, store_results, sweep
-from tensorkit.graph.recipe import Bound, Evaluator, Recipe, loader_at
+from tensorkit.graph.schedules.mapping import lanes_for, store_results, sweep
+from tensorkit.graph.schedules.recipe import Bound, Evaluator, Recipe, loader_at
 from tensorkit.kernels.kernel import Launch, kernel
 from tensorkit.kernels.language import Builder, Tensor, pieces
 from tensorkit.kernels.operand import Operand

@@ -13,9 +13,9 @@ from typing import Any
 from tensorkit.core.alignment import align_up
 from tensorkit.core.dtypes import ITEMSIZE, computing_dtype
 from tensorkit.functional.table import FORMULAS
-from tensorkit.graph.elementwise import copy, elementwise
 from tensorkit.graph.fusion import CHEAP
-from tensorkit.graph.product_kernels import (
+from tensorkit.graph.schedules.elementwise import copy, elementwise
+from tensorkit.graph.schedules.product_kernels import (
     DEPTH,
     MOST_TASK_ROWS,
     multiply_columns,
@@ -25,7 +25,7 @@ from tensorkit.graph.product_kernels import (
     multiply_stacks,
     pack_panels,
 )
-from tensorkit.graph.recipe import Bound, Instruction, Recipe
+from tensorkit.graph.schedules.recipe import Bound, Instruction, Recipe
 from tensorkit.kernels.cpu.targets import running_target
 from tensorkit.kernels.kernel import Launch
 from tensorkit.kernels.operand import Operand, merge_axes

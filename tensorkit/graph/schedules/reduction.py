@@ -13,10 +13,10 @@ from dataclasses import dataclass
 
 from tensorkit.core.alignment import align_up
 from tensorkit.core.dtypes import ITEMSIZE
-from tensorkit.graph.elementwise import by_stride
 from tensorkit.graph.fusion import LONGEST_CACHED_ROW, Group
-from tensorkit.graph.recipe import Bound, Recipe
-from tensorkit.graph.reduction_kernels import (
+from tensorkit.graph.schedules.elementwise import by_stride
+from tensorkit.graph.schedules.recipe import Bound, Recipe
+from tensorkit.graph.schedules.reduction_kernels import (
     BLOCK,
     COLUMN_BLOCK,
     LONGEST_LANE_ROW,

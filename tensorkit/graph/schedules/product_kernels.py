@@ -9,8 +9,8 @@ from typing import Any
 from tensorkit.core.dtypes import computing_dtype
 from tensorkit.functional.basic import at_least, at_most, mul_add, quotient
 from tensorkit.functional.expression import Expr, Scalar, convert, select
-from tensorkit.graph.mapping import store_results
-from tensorkit.graph.recipe import Evaluator, Recipe, loader_at
+from tensorkit.graph.schedules.mapping import store_results
+from tensorkit.graph.schedules.recipe import Evaluator, Recipe, loader_at
 from tensorkit.kernels.cells import cells
 from tensorkit.kernels.kernel import kernel
 from tensorkit.kernels.language import Builder, Tensor, Variable, as_index, pieces

@@ -10,9 +10,9 @@ from typing import Any
 from tensorkit.functional.basic import at_least, at_most
 from tensorkit.functional.expression import Expr, convert
 from tensorkit.graph.fusion import CHEAP, LONGEST_CACHED_ROW
-from tensorkit.graph.mapping import choose_unroll, row_loader, store_results
 from tensorkit.graph.node import Reducer
-from tensorkit.graph.recipe import Evaluator, Recipe, loader_at
+from tensorkit.graph.schedules.mapping import choose_unroll, row_loader, store_results
+from tensorkit.graph.schedules.recipe import Evaluator, Recipe, loader_at
 from tensorkit.kernels.kernel import kernel
 from tensorkit.kernels.language import Builder, Tensor, Variable, as_index, pieces
 from tensorkit.kernels.target import WARP

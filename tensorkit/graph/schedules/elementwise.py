@@ -10,9 +10,9 @@ from tensorkit.core.alignment import align_up
 from tensorkit.core.dtypes import computing_dtype
 from tensorkit.functional.basic import at_most
 from tensorkit.functional.expression import Expr, Scalar, select
-from tensorkit.graph.mapping import choose_unroll, lanes_for, store_results, sweep
-from tensorkit.graph.recipe import Bound, Evaluator, Instruction, Recipe, loader_at
-from tensorkit.graph.short_rows import has_short_rows, in_short_rows
+from tensorkit.graph.schedules.mapping import choose_unroll, lanes_for, store_results, sweep
+from tensorkit.graph.schedules.recipe import Bound, Evaluator, Instruction, Recipe, loader_at
+from tensorkit.graph.schedules.short_rows import has_short_rows, in_short_rows
 from tensorkit.kernels.cells import cells
 from tensorkit.kernels.kernel import Launch, kernel
 from tensorkit.kernels.language import Builder, Tensor, pieces
