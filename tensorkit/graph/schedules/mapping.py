@@ -18,7 +18,7 @@ def choose_unroll(k: Builder, recipe: Recipe) -> int:
     if not k.target.is_native:
         return 1
     count = operation_count(recipe.outline())
-    return 4 if count <= 120 else 2 if count <= 400 else 1
+    return 4 if count <= 200 else 2 if count <= 400 else 1
 
 
 def row_loader(sources: Sequence[Tensor]) -> Callable[[Expr], Loader]:

@@ -165,7 +165,10 @@ def reduce_rows(k: Builder, *arguments: Any, recipe: Recipe, is_long: bool, gpu_
     """Lanes run along the last reduced axis. Operands have the kept axes, then the reduced ones."""
     s = _Sweep(k, recipe, *arguments)
     last_pass = s.last_pass()
-    unroll = min(choose_unroll(k, recipe), 4 if is_long else 2)
+    # Four vectors of float32 have eight of sums, which crowd a light recipe out of 16 registers.
+    is_widened = any(accumulator(recipe, x)[1] != recipe.instructions[x].dtype for x in s.passes[0])
+    is_crowded = k.target.registers < 32 and is_widened and 2 < recipe.total_cost() <= CHEAP
+    unroll = min(choose_unroll(k, recipe), 4 if is_long and not is_crowded else 2)
     for task in k.tasks(*s.kept, *s.counts, lanes=gpu_lanes or s.lanes(), unroll=unroll):
         row, piece = task[: len(s.kept)], task[len(s.kept) :]
         *outer_spans, span = s.spans(piece)
