@@ -199,6 +199,8 @@ def _combination_backprop(work: _Work) -> Case:
         reference=algebra.combined_gradients,
         entries={OURS: ours, "pySigLib": pysiglib_entry(in_pysiglib)},
         bytes_moved=case.bytes_moved * 5 // 3,
+        # The first levels are long sums that cancel.
+        tolerance=1024,
     )
 
 
