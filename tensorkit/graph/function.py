@@ -189,6 +189,7 @@ class Function(Defined):
             return trace.step(self._traced, inputs, options)
         outputs = self._outputs(out)
         read = self._arguments(inputs, outputs)
+        entries = self._entries
         entry, arguments = self._prepare(read, outputs, options)
         if needs_gradient(operands := inputs + entry.captured):
             if out is not None:
@@ -205,11 +206,16 @@ class Function(Defined):
         if status := entry.plan.run(arguments, outputs):
             entry.refuse(status, arguments)
         is_direct = key and self._are_direct(given, inputs, read, arguments)
+        if is_direct and entry.captured:
+            is_direct = runtime().describe(operands, out, None) is not None
         if is_direct and (
             warm := entry.warm(out, kind if out is None else None, self._ints_by_value)
         ):
-            kept = flatten((given[len(inputs) :], given_options))
+            kept = (held := (given[len(inputs) :], given_options)), flatten(held)
             remember(self._warm, key, warm._replace(has_changed=self._refresh, kept=kept))
+            # Another thread may have forgotten the plans while this one ran.
+            if self._entries is not entries:
+                self._warm.pop(key, None)
         if out is not None:
             touch(out)
             return out

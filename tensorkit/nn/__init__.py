@@ -25,6 +25,8 @@ def _public() -> Iterator[tuple[str, Any]]:
 def __getattr__(name: str) -> Any:
     if name == "__all__":
         return __dir__()
+    if name in _MODULES.split():
+        return importlib.import_module(f"{__name__}.{name}")
     for found, value in () if name.startswith("_") else _public():
         if found == name:
             return globals().setdefault(name, value)

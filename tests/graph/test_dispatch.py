@@ -2,6 +2,8 @@
 
 import gc
 import sys
+import threading
+import types
 import weakref
 
 import numpy as np
@@ -13,6 +15,7 @@ from torch.autograd import forward_ad
 
 import tensorkit as tk
 from tensorkit import Ops
+from tensorkit.graph.entry import Entry
 from tensorkit.graph.function import Function, function
 
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4) - 7
@@ -76,6 +79,30 @@ def test_a_list_that_changes_is_read_again():
     axes[0] = axes
     with pytest.raises((TypeError, RecursionError)):
         Ops.sum_reduce(X, axes)
+
+
+def test_options_that_are_new_objects_at_each_call():
+    for axis in -1, -1, -1, -1, -2, -2:
+        assert Ops.sum_reduce(X, torch.Size([axis])).tolist() == X.sum(axis).tolist()
+    assert warmed(lambda: Ops.sum_reduce(X, np.int64(1))).tolist() == X.sum(1).tolist()
+    assert warmed(lambda: tk.cast(X, "".join(["int", "32"]))).dtype == np.int32
+
+
+def test_a_plan_that_is_forgotten_during_its_call_does_not_become_warm(monkeypatch):
+    settings, warm = types.SimpleNamespace(factor=1.0), Entry.warm
+    scaled = tk.compile(lambda x: x * settings.factor)
+    scaled(X)
+
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        settings.factor = 2.0
+        (other := threading.Thread(target=scaled, args=(X[0],))).start()
+        other.join()
+        return warm(*arguments)
+
+    monkeypatch.setattr(Entry, "warm", interrupted)
+    assert scaled(X).tolist() == X.tolist()
+    assert scaled(X).tolist() == (2 * X).tolist()
 
 
 def test_warm_calls_leak_no_reference():

@@ -144,3 +144,7 @@ def test_memory_is_flat_over_a_million_steps(run_python):
     growth, steps = map(int, run_python(START + script).stdout.split())
     assert steps > 10**6
     assert growth < 1 << 20
+
+
+def test_a_module_of_nn_is_found_before_any_of_its_names(run_python):
+    assert "losses" in run_python("from tensorkit import nn; print(nn.losses.__name__)").stdout

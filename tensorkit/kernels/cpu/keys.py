@@ -166,13 +166,13 @@ def is_special(h: HostBuilder, known: Expr, tensor: Expr) -> None:
 
 
 def add_option(h: HostBuilder, known: Expr, address: Expr, value: Expr, depth: Expr) -> None:
-    """Numbers and containers count by their contents. All else counts by its identity, so whoever
-    keeps the key must keep that object. At depth 0 a dict's "out" is left out."""
+    """Numbers and containers count by their contents, and text by its 64-bit hash. All else counts
+    by identity, so whoever keeps the key must keep it. At depth 0 a dict's "out" is left out."""
     objects, key = Objects(h, known), _Key(h, known, address)
     key.give_up_if(depth > _MAX_NESTING)
     key.require_room(3)
     key.add(objects.type_of(value))
-    with h.when(objects.is_a(value, Known.INT)):
+    with h.when(objects.is_a(value, Known.INT, Known.INT64)):
         key.add(key.integer(value))
         h.return_if(True)
     with h.when(objects.is_a(value, Known.FLOAT)):
@@ -197,6 +197,9 @@ def add_option(h: HostBuilder, known: Expr, address: Expr, value: Expr, depth: E
         key.add(0)
         h.return_if(True)
     key.give_up_if((digest := h.call("PyObject_Hash", value)) == -1)
+    with h.when(objects.is_a(value, Known.STR)):
+        key.add(h.call("PyUnicode_GetLength", value), digest)
+        h.return_if(True)
     key.add(value, digest)
 
 

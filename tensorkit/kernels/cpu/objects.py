@@ -18,12 +18,13 @@ HEAD = object.__basicsize__ // 8
 class Known(IntEnum):
     """The words of the bytearray that holds the addresses which native code needs."""
 
-    NDARRAY, DEVICE_ARRAY, VIEW, FLOAT, INT, BOOL, TUPLE, LIST, DICT, NONE, OUT = range(11)
-    ARRAY_SLOT, POOL = 11, 12  # Which word of a view holds its array; the pool's state.
-    NEW_ARRAY, SET_BASE = 13, 14  # NumPy's PyArray_NewFromDescr and PyArray_SetBaseObject.
+    NDARRAY, DEVICE_ARRAY, VIEW, FLOAT, INT, INT64, BOOL, STR, TUPLE, LIST, DICT = range(11)
+    NONE, OUT = 11, 12
+    ARRAY_SLOT, POOL = 13, 14  # Which word of a view holds its array; the pool's state.
+    NEW_ARRAY, SET_BASE = 15, 16  # NumPy's PyArray_NewFromDescr and PyArray_SetBaseObject.
     # These are 0 until PyTorch has been met: its type, what fills a DLTensor from one, and what
     # gives whether it is more than its memory.
-    TORCH, READ_TENSOR, IS_SPECIAL = 15, 16, 17
+    TORCH, READ_TENSOR, IS_SPECIAL = 17, 18, 19
 
 
 class ArrayWord(IntEnum):

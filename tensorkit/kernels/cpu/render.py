@@ -27,7 +27,9 @@ def render_module(functions: Sequence[host.Function], target: Target) -> str:
     bodies = [_Renderer(function, target, declarations).text() for function in functions]
     own = {function.name for function in functions}
     bits = 8 * target.vector_bytes
-    attributes = f'nounwind alignstack=64 "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+    attributes = (
+        f'nounwind alignstack=64 "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+    )
     return "\n".join(
         [
             f'target triple = "{target.triple}"',

@@ -85,7 +85,19 @@ class Runtime:
         )
         self._known, self._kept = bytearray(8 * len(Known)), list[Any]()
         self._words = memoryview(self._known).cast("Q")
-        kinds = np.ndarray, DeviceArray, TensorView, float, int, bool, tuple, list, dict
+        kinds = (
+            np.ndarray,
+            DeviceArray,
+            TensorView,
+            float,
+            int,
+            np.int64,
+            bool,
+            str,
+            tuple,
+            list,
+            dict,
+        )
         for word, each in enumerate((*kinds, None, sys.intern("out"))):
             self._words[word] = self._address(each)
         numpy = _table(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
