@@ -89,7 +89,8 @@ def lower_bound(placements: dict[Storage, Placement]) -> int:
 def locate(operand: Operand, placements: dict[Storage, Placement]) -> tuple[int, int]:
     """An address as the number of a base, of which 0 is the workspace, and a distance from it."""
     assert operand.storage is not None
-    distance = operand.offset * ITEMSIZE[operand.dtype]
+    # The offset of an empty window may lie beyond its storage, which is empty too.
+    distance = operand.offset * ITEMSIZE[operand.dtype] if operand.size else 0
     if operand.storage.argument is None:
         return 0, placements[operand.storage].offset + distance
     return 1 + operand.storage.argument, distance

@@ -129,3 +129,11 @@ def test_the_gradient_of_tiling_slices_is_written_in_place():
     assert "workspace: 0 bytes" in gradient.explain(x)
     expected = np.concatenate([x[:, 3:] ** 2, 2 * x[:, :3] * x[:, 3:]], 1)
     assert_near(gradient(x, out=x), expected)
+
+
+def test_the_parts_of_an_empty_join_lie_inside_the_workspace(device):
+    def total(x):
+        doubled = x * 2
+        return Ops.sum_reduce(doubled) + Ops.sum_reduce(tk.concatenate([x, doubled], 0))
+
+    assert tk.compile(total)(tk.zeros((1, 0, 650), "float64", device)).item() == 0
