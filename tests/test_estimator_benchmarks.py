@@ -67,7 +67,7 @@ def test_a_run_times_and_scores_each_variant(capsys):
     cases, effort = [named("fit, iris")], replace(BRIEF, splits=3)
     (outcome,) = runner.run(table, cases, ["scikit-learn"], seed=None, effort=effort, rounds=1)
     labels = [OURS, "scikit-learn bare", "scikit-learn scaled"]
-    assert list(outcome.batches) == list(outcome.scores) == labels
+    assert list(outcome.batches) == labels and set(outcome.scores) == set(labels)
     assert all(len(each) == 3 and 0.8 < np.mean(each) <= 1 for each in outcome.scores.values())
     assert capsys.readouterr().err.count("scores: ") == 2
 

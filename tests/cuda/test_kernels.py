@@ -191,7 +191,7 @@ def test_the_stand_in_finds_a_planted_fault(old, new, function, message, machine
         return render.Rendered(rendered.source.replace(old, new), rendered.entries)
 
     monkeypatch.setattr(compiler, "render_cuda", spoilt)
-    monkeypatch.setattr(compiler, "kept", lambda key, load: load())
+    monkeypatch.setattr(compiler, "from_memory", lambda key, load: load())
     x = np.random.default_rng(len(old + new)).integers(1, 99, (40, 600)).astype(np.float32)
     with pytest.raises(AssertionError, match=message):
         result = tk.compile(function)(gpu(x)).numpy()
