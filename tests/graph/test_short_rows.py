@@ -103,3 +103,18 @@ def test_a_row_or_two_times_a_transposed_matrix(rows, terms, columns):
 
 
 _layer = tk.compile(lambda x, weight, bias: Ops.relu(x @ weight + bias))
+
+
+@given(st.integers(17, 300), st.integers(2, 15), st.integers(2, 16))
+def test_a_stack_of_matrices_times_a_stack_of_vectors(count, height, terms):
+    a, b = whole(count, height, terms), whole(count, terms, 1)
+    assert np.array_equal(tk.matmul(a, b), a @ b)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+@pytest.mark.parametrize("order", "CF")
+def test_a_large_product_packs_its_right_factor_once(dtype, order):
+    a, b = (whole(*shape, dtype=dtype).copy(order) for shape in ((531, 601), (601, 229)))
+    bias = whole(229, dtype=dtype)
+    assert "pack_panels" in _layer.explain(a, b, bias)
+    assert np.array_equal(_layer(a, b, bias), np.maximum(a.astype(float) @ b + bias, 0))

@@ -42,7 +42,10 @@ _SHARED_FROM = 120_000
 # A product with so many terms, and a result no larger than this, is cut into shares of its terms.
 _SHARED_TERMS, _LARGEST_SHARED, _SHARES = 1024, (256, 1024), 4
 _ALL_TERMS = 1 << 62
-_LOW_TILE = 4
+# Rows: of the lowest tile, and a multiple of those of every tile.
+_LOW_TILE, _ANY_TILE = 4, 24
+# In bytes: what a task keeps of `a`, and a `b` that is too large to pack for each block of rows.
+_CACHED_ROWS, _LARGE_FACTOR = 160 << 10, 1 << 19
 # A stack of so many matrices, with no side above this, is not worth packing.
 _STACK, _SMALL_SIDE = 16, 12
 # In multiplications. Up to here a product on a GPU is bound by latency, and fusing it gains most.
@@ -132,12 +135,12 @@ def packed(b: Operand, dtype: str) -> tuple[Launch, Panels]:
 def _rows(vectors: int, height: int) -> int:
     """The rows of a tile: as many as the registers hold, unless too many would be spare."""
     most = min(8, (running_target().registers - 4) // vectors)
-    return _LOW_TILE if 9 * align_up(height, _LOW_TILE) < 8 * -(-height // most) * most else most
+    return _LOW_TILE if 9 * align_up(height, _LOW_TILE) <= 8 * -(-height // most) * most else most
 
 
-def _with_panels(a: Operand, b: Panels, bound: Bound) -> Launch:
+def _with_panels(a: Operand, b: Panels, bound: Bound, rows: int = MOST_TASK_ROWS) -> Launch:
     vectors = b.shape[-1] // running_target().lanes(b.dtype)
-    block, depth = (MOST_TASK_ROWS, b.shape[0] * b.shape[-1]), _depth(a.shape[-1])
+    block, depth = (rows, b.shape[0] * b.shape[-1]), _depth(a.shape[-1])
     operands = a, b, bound.sources, bound.results, bound.numbers
     form = {
         "recipe": bound.recipe,
@@ -145,6 +148,17 @@ def _with_panels(a: Operand, b: Panels, bound: Bound) -> Launch:
         "source": "panels",
     }
     return multiply_panels(block, depth, _ALL_TERMS, *operands, **form)
+
+
+def _packed_first(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
+    """For one large product. `b` is packed once, and a task takes so few rows of `a` through all
+    of it that they stay in the second cache."""
+    launch, panels = packed(b[0], bound.recipe.instructions[0].dtype)
+    fitting = _CACHED_ROWS // (a.shape[-1] * ITEMSIZE[a.dtype]) // _ANY_TILE * _ANY_TILE
+    sources, results = ([each[0] for each in role] for role in (bound.sources, bound.results))
+    rows = min(max(fitting, _ANY_TILE), 4 * _ANY_TILE)
+    yield launch
+    yield _with_panels(a[0], panels, replace(bound, sources=sources, results=results), rows)
 
 
 def _in_shares(a: Operand, b: Operand, bound: Bound) -> Iterator[Launch]:
@@ -188,6 +202,9 @@ def _on_cpu(a: Operand, b: Operand, bound: Bound, terms: int = _ALL_TERMS) -> It
     if _thrashes(a) and width > 2 * span and terms == _ALL_TERMS:
         yield copy(a, even := new_factor(a.shape, a.dtype))
         a = even
+    if is_alone and height > 2 * MOST_TASK_ROWS and b.size * ITEMSIZE[dtype] >= _LARGE_FACTOR:
+        yield from _packed_first(a, b, bound)
+        return
     # Threads that share out the columns each pack only their own. But that is uneven for an odd
     # number of panels, and has them write to the same cache lines unless each row starts one.
     is_uneven = is_alone and (panels % 2 or width % lanes)

@@ -36,6 +36,8 @@ _COLUMN_SCRATCH = 16384
 # Of a piece of columns, whose partial results are then few beside its elements.
 _FEWEST_ROWS = 256
 _LONG_ROW = 512
+# Rows that go one to a lane are counted along an axis of at least so many, if there is one.
+_FEW_LANES = 16
 # On a GPU each lane adds up at least this many, so that the partial results are few beside them.
 _LANE_RUN = 64
 _GPU_TASKS = 16384
@@ -131,6 +133,10 @@ def reduction(bound: Bound, group: Group) -> Launch:
     choose = _cut_for_cpu if scheduled_device() == "cpu" else _cut_for_gpu
     cut = choose(group, recipe, kept, reduced, across)
     order = list(range(guide.ndim))
+    if cut.launch is reduce_short_rows and kept[-1] < _FEW_LANES < max(kept):
+        order.insert(rank - 1, order.pop(kept.index(max(kept))))
+    kept_order = order[:rank]
+    kept = tuple(kept[axis] for axis in kept_order)
     if cut.is_across:
         order.append(order.pop(rank - 1))
     steps = _steps(reduced, cut.budget)
@@ -146,7 +152,7 @@ def reduction(bound: Bound, group: Group) -> Launch:
 
     remaining = iter(operands)
     sources, results, kept_sources, kept_results = (
-        [next(remaining).permute(order if number < 2 else range(rank)) for _ in role]
+        [next(remaining).permute(order if number < 2 else kept_order) for _ in role]
         for number, role in enumerate(roles)
     )
     if kept == (1,):
