@@ -117,12 +117,12 @@ def measure(case: Case, contestant: str, effort: Effort) -> dict[str, list[float
     inputs, expected, out = _operands(case)
     times = {}
     for run in case.entries[contestant](*inputs, out=out):
-        # Two calls compile and prepare, so the third is one that takes the path to be timed.
-        run.call()
         run.call()
         _check(case, contestant, run, expected, out)
         _let_threads_rest()
         times[run.variant] = [seconds / case.steps for seconds in time_call(run.call, effort)]
+        # By now the calls may take a faster path than the first ones did.
+        _check(case, contestant, run, expected, out)
     return times
 
 

@@ -144,3 +144,11 @@ def threads():
     before = backend.threads_number
     yield backend.set_threads_number
     backend.set_threads_number(before)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _warm_at_once():
+    """Whether a repeated call is native must not depend on which tests ran before."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tensorkit.graph.function.COLD_REPEATS", 0)
+        yield

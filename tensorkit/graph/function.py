@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Hashable, Sequence
@@ -35,6 +36,9 @@ from tensorkit.kernels.cpu.runtime import runtime
 __all__ = ["Function", "function", "remember"]
 
 MAX_PLANS = 512
+# In a whole process. So many take as long as reading the dispatch from the disk cache.
+COLD_REPEATS = 200
+_repeats = itertools.count()
 _active_trace = current_trace.get
 
 
@@ -161,8 +165,8 @@ class Function(Defined):
         vars(self).pop("_backward", None)
 
     def _first_call(self, /, *given: Any, out: Any = None, **options: Any) -> Any:
-        """Stands in for the native dispatch until a call finds that another has been planned."""
-        if not self._entries or _active_trace() is not None:
+        """Stands in for the native dispatch until calls have repeated enough to repay loading it."""
+        if not self._entries or _active_trace() is not None or next(_repeats) < COLD_REPEATS:
             return self._call(given, out, options)
         settings = self._most_inputs, bool(self._ints_by_value), current_trace
         self._dispatch = runtime().dispatcher(self._warm, self._cold_call, *settings)

@@ -170,3 +170,14 @@ def test_an_operand_that_follows_the_data_to_its_device_does_so_at_each_call(dev
         out.fill(0)
         normalize.apply(x, out=out)
         np.testing.assert_allclose(out.numpy(), (X - X[0, 0]) / X[1, 1], rtol=1e-6)
+
+
+def test_a_process_loads_the_dispatch_only_once_many_calls_have_repeated(run_python):
+    script = """
+        import numpy as np, tensorkit as tk
+        from tensorkit.kernels.cpu.runtime import runtime
+        for count in 100, 200:
+            total = sum(tk.Ops.neg(np.ones(3))[0] for _ in range(count))
+            print(total, "_dispatch" in vars(runtime()))
+    """
+    assert run_python(script).stdout.split() == ["-100.0", "False", "-200.0", "True"]

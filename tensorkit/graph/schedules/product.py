@@ -132,10 +132,12 @@ def packed(b: Operand, dtype: str) -> tuple[Launch, Panels]:
     return pack_panels(source, panels, span=span, is_swapped=is_swapped), panels
 
 
-def _rows(vectors: int, height: int) -> int:
-    """The rows of a tile: as many as the registers hold, unless too many would be spare."""
+def _rows(vectors: int, height: int, *, is_packed: bool = False) -> int:
+    """The rows of a tile. Packed panels mostly serve a loop's few rows, which come in eights.
+    Other heights share a tile, so that a last, short batch compiles nothing."""
     most = min(8, (running_target().registers - 4) // vectors)
-    return _LOW_TILE if 9 * align_up(height, _LOW_TILE) <= 8 * -(-height // most) * most else most
+    is_low = height <= _LOW_TILE or (is_packed and most < 8 and height <= 32)
+    return _LOW_TILE if is_low else most
 
 
 def _with_panels(a: Operand, b: Panels, bound: Bound, rows: int = MOST_TASK_ROWS) -> Launch:
@@ -144,7 +146,7 @@ def _with_panels(a: Operand, b: Panels, bound: Bound, rows: int = MOST_TASK_ROWS
     operands = a, b, bound.sources, bound.results, bound.numbers
     form = {
         "recipe": bound.recipe,
-        "tile": (_rows(vectors, a.shape[-2]), vectors),
+        "tile": (_rows(vectors, a.shape[-2], is_packed=True), vectors),
         "source": "panels",
     }
     return multiply_panels(block, depth, _ALL_TERMS, *operands, **form)
