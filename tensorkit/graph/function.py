@@ -165,7 +165,7 @@ class Function(Defined):
         vars(self).pop("_backward", None)
 
     def _first_call(self, /, *given: Any, out: Any = None, **options: Any) -> Any:
-        """Stands in for the native dispatch until calls have repeated enough to repay loading it."""
+        """Stands in for the native dispatch until enough calls repeat to repay loading it."""
         if not self._entries or _active_trace() is not None or next(_repeats) < COLD_REPEATS:
             return self._call(given, out, options)
         settings = self._most_inputs, bool(self._ints_by_value), current_trace
