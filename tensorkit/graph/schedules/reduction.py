@@ -15,7 +15,7 @@ from tensorkit.core.alignment import align_up
 from tensorkit.core.dtypes import ITEMSIZE
 from tensorkit.graph.fusion import LONGEST_CACHED_ROW, Group
 from tensorkit.graph.schedules.elementwise import by_stride
-from tensorkit.graph.schedules.recipe import Bound, Recipe
+from tensorkit.graph.schedules.recipe import Bound
 from tensorkit.graph.schedules.reduction_kernels import (
     BLOCK,
     COLUMN_BLOCK,
@@ -52,25 +52,31 @@ class _Cut:
     is_across: bool = False
 
 
-def _lane_row(group: Group, recipe: Recipe) -> int:
+def _is_whole(x: Operand) -> bool:
+    return all(step or extent == 1 for extent, step in zip(x.shape, x.strides, strict=True))
+
+
+def _lane_row(group: Group, bound: Bound) -> int:
     """Up to so many elements a lane takes a whole row. Gathering them costs the same on any target,
     while a row's own vectors gain from their width and lose at each further pass."""
     if not group.has_passes:
         return 16
+    recipe = bound.recipe
+    gathered = sum(_is_whole(each) for each in bound.sources + bound.results)
     if scheduled_target().vector_bytes > 32:
         return 24
     is_narrow = ITEMSIZE[recipe.instructions[recipe.passes()[0][0]].dtype] < 8
-    return LONGEST_LANE_ROW if is_narrow else 16
+    return LONGEST_LANE_ROW if is_narrow and gathered <= 2 else 16
 
 
 def _cut_for_cpu(
-    group: Group, recipe: Recipe, kept: Sequence[int], reduced: Sequence[int], is_across: bool
+    group: Group, bound: Bound, kept: Sequence[int], reduced: Sequence[int], is_across: bool
 ) -> _Cut:
-    budget = LONGEST_CACHED_ROW
+    budget, recipe = LONGEST_CACHED_ROW, bound.recipe
     if (
         len(group.axes) < len(group.domain)
         and len(reduced) == 1
-        and reduced[0] <= _lane_row(group, recipe)
+        and reduced[0] <= _lane_row(group, bound)
         and not is_across
     ):
         return _Cut(reduce_short_rows, budget, is_across=True)
@@ -91,7 +97,7 @@ def _cut_for_cpu(
 
 
 def _cut_for_gpu(
-    group: Group, recipe: Recipe, kept: Sequence[int], reduced: Sequence[int], is_across: bool
+    group: Group, bound: Bound, kept: Sequence[int], reduced: Sequence[int], is_across: bool
 ) -> _Cut:
     """A task is as many lanes as a row keeps busy: a few, a warp or a block."""
     if is_across and (kept[-1] >= WARP // 2 or reduced[-1] < WARP):
@@ -131,7 +137,7 @@ def reduction(bound: Bound, group: Group) -> Launch:
     across = not group.has_passes and 0 < abs(guide.strides[rank - 1]) < abs(guide.strides[-1])
 
     choose = _cut_for_cpu if scheduled_device() == "cpu" else _cut_for_gpu
-    cut = choose(group, recipe, kept, reduced, across)
+    cut = choose(group, bound, kept, reduced, across)
     order = list(range(guide.ndim))
     if cut.launch is reduce_short_rows and kept[-1] < _FEW_LANES < max(kept):
         order.insert(rank - 1, order.pop(kept.index(max(kept))))
