@@ -6,8 +6,9 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
+from tensorkit.core.arguments import integer
 from tensorkit.core.dtypes import ITEMSIZE, DTypeLike, dtype_name
-from tensorkit.core.shape import Shape, integer
+from tensorkit.core.shape import Shape
 from tensorkit.core.spec import TensorSpec
 
 __all__ = [

@@ -8,12 +8,12 @@ from typing import Any
 
 from tensorkit.core import storage
 from tensorkit.core.alignment import get_aligned_bytes
+from tensorkit.core.arguments import integer
 from tensorkit.core.arrays import Array
 from tensorkit.core.devices import check_device
 from tensorkit.core.dtypes import ITEMSIZE, DTypeLike, dtype_name
 from tensorkit.core.errors import DTypeError
 from tensorkit.core.nesting import flatten, unflatten
-from tensorkit.core.shape import integer
 from tensorkit.core.spec import TensorSpec
 from tensorkit.core.views import TensorView, wrap
 

@@ -7,8 +7,9 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tensorkit.core.arguments import integer
 from tensorkit.core.errors import BoundsError
-from tensorkit.core.shape import MAX_RANK, Shape, integer
+from tensorkit.core.shape import MAX_RANK, Shape
 
 __all__ = ["basic_index", "resolve_shape"]
 

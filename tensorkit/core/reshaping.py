@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import Any, Self
 
+from tensorkit.core.arguments import integer
 from tensorkit.core.errors import BoundsError
-from tensorkit.core.shape import integer
 
 __all__ = ["Reshaping"]
 

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import math
-import operator
-import reprlib
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any, SupportsIndex
 
-from tensorkit.core.errors import BoundsError, DTypeError, RangeError
+from tensorkit.core.arguments import integer
+from tensorkit.core.errors import BoundsError, RangeError
 
 __all__ = [
     "MAX_RANK",
     "Shape",
     "ShapeLike",
     "broadcast_shapes",
-    "integer",
     "normalize_axes",
     "normalize_axis",
 ]
@@ -25,19 +23,6 @@ MAX_RANK = 8
 _SIZE_LIMIT = 2**63
 
 type ShapeLike = SupportsIndex | Iterable[SupportsIndex]
-
-
-def integer(value: Any, operation: str, what: str, *, minimum: int | None = None) -> int:
-    """`value` as an int, or an error that names the operation and the argument."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise DTypeError(
-            f"{operation}: {what} must be an integer, not {reprlib.repr(value)}"
-        ) from None
-    if minimum is not None and number < minimum:
-        raise ValueError(f"{operation}: {what} must be at least {minimum}, not {number}")
-    return number
 
 
 class Shape(tuple[int, ...]):

@@ -6,8 +6,8 @@ import ctypes
 import os
 
 from tensorkit.core.alignment import align_up
+from tensorkit.core.arguments import integer
 from tensorkit.core.cores import usable_cores
-from tensorkit.core.shape import integer
 
 __all__ = ["MAX_THREADS", "THREAD_BYTES", "ThreadPool"]
 

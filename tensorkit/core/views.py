@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorkit.core import dlpack, storage
+from tensorkit.core.arguments import integer
 from tensorkit.core.arithmetic import Arithmetic, method
 from tensorkit.core.arrays import Array, check_array, shared_array
 from tensorkit.core.backend import cuda_context
@@ -19,7 +20,7 @@ from tensorkit.core.dtypes import DTypeLike, dtype_name
 from tensorkit.core.errors import BoundsError, DTypeError
 from tensorkit.core.indexing import basic_index, resolve_shape
 from tensorkit.core.reshaping import Reshaping
-from tensorkit.core.shape import Shape, ShapeLike, integer
+from tensorkit.core.shape import Shape, ShapeLike
 from tensorkit.core.spec import TensorSpec
 from tensorkit.core.upward import upward
 

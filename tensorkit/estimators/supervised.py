@@ -15,8 +15,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
 from tensorkit import nn
+from tensorkit.core.arguments import integer
 from tensorkit.core.arrays import Array
-from tensorkit.core.shape import integer
 from tensorkit.estimators import recipe
 from tensorkit.estimators.inputs import Reader
 from tensorkit.estimators.rows import canonical, in_whole_batches

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorkit.core.arguments import integer
 from tensorkit.core.dtypes import DTypeLike, computing_dtype, dtype_name
 from tensorkit.core.errors import DTypeError
 from tensorkit.core.files import write_whole
-from tensorkit.core.shape import integer
 from tensorkit.core.spec import TensorSpec
 from tensorkit.export.source import Inference, source_file
 from tensorkit.graph.kinds import as_argument

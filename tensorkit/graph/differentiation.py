@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tensorkit.core.arguments import integer
 from tensorkit.core.dtypes import FLOATS
 from tensorkit.core.errors import DTypeError
 from tensorkit.core.nesting import flatten, map_nested, unflatten
-from tensorkit.core.shape import integer
 from tensorkit.graph.compiled import Compiled
 from tensorkit.graph.gradient import gradients
 from tensorkit.graph.kinds import is_tensor

@@ -44,13 +44,15 @@ class Entry:
             self.gradient = Gradient(self.plan)
         return unflatten(self.structure, self.gradient.track(operands, arguments))
 
-    def warm(self, out: Any, kind: Kind | None, ints_by_value: bool | None) -> Warm | None:
-        """For calls with an `out` like this, or else with new results of `kind`. There is none if
-        those need converting once they are made."""
-        make = self._maker(kind) if kind else None
-        if out is None and make is None:
+    def warm(
+        self, inputs: tuple[Any, ...], out: Any, kind: Kind | None, ints_by_value: bool | None
+    ) -> Warm | None:
+        """For calls like this one, which has an `out` or else new results of `kind`. There is none
+        if those need converting once they are made, or if what it captured cannot be checked."""
+        make, describe = self._maker(kind) if kind else None, runtime().describe
+        is_checkable = not self.captured or describe(inputs + self.captured, out, None)
+        if not is_checkable or (out is None and make is None):
             return None
-        describe = runtime().describe
 
         def is_stale(inputs: tuple[Any, ...], out: Any) -> bool:
             return describe(inputs + self.captured, out, ints_by_value) != self.captured_key

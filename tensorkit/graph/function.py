@@ -209,17 +209,10 @@ class Function(Defined):
             outputs = tuple([allocate() for allocate in entry.plan.allocators(kind)])
         if status := entry.plan.run(arguments, outputs):
             entry.refuse(status, arguments)
-        is_direct = key and self._are_direct(given, inputs, read, arguments)
-        if is_direct and entry.captured:
-            is_direct = runtime().describe(operands, out, None) is not None
-        if is_direct and (
-            warm := entry.warm(out, kind if out is None else None, self._ints_by_value)
-        ):
-            kept = (held := (given[len(inputs) :], given_options)), flatten(held)
-            remember(self._warm, key, warm._replace(has_changed=self._refresh, kept=kept))
-            # Another thread may have forgotten the plans while this one ran.
-            if self._entries is not entries:
-                self._warm.pop(key, None)
+        if key and self._are_direct(given, inputs, read, arguments):
+            all_options = given[len(inputs) :], given_options
+            warm = entry.warm(inputs, out, kind if out is None else None, self._ints_by_value)
+            self._keep_warm(key, warm, all_options, entries)
         if out is not None:
             touch(out)
             return out
@@ -241,6 +234,14 @@ class Function(Defined):
             and describe(inputs, None, None) in (None, describe(read, None, None))
             and _starts_with(arguments, read)
         )
+
+    def _keep_warm(self, key: Hashable, warm: Warm | None, options: Any, entries: Any) -> None:
+        """`entries` are those that the call found. Another thread may have forgotten them since."""
+        if warm:
+            kept = options, flatten(options)
+            remember(self._warm, key, warm._replace(has_changed=self._refresh, kept=kept))
+        if self._entries is not entries:
+            self._warm.pop(key, None)
 
     def _arguments(self, inputs: Sequence[Any], outputs: Any, others: Any = ()) -> tuple[Any, ...]:
         name = self.name

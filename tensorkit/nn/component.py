@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import inspect
-import math
-import numbers
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
-from tensorkit.core.errors import DTypeError
 from tensorkit.core.nesting import map_nested
 from tensorkit.graph.reach import Reach
 from tensorkit.graph.trace import current_trace
 from tensorkit.graph.watch import Watch
 
-__all__ = ["Component", "Revision", "real"]
+__all__ = ["Component", "Revision"]
 
 
 class _Constructing(type):
@@ -136,18 +133,3 @@ class Revision:
         return self._seen is not Revision._latest or (
             self._watch is not None and self._watch.has_changed()
         )
-
-
-def real(value: Any, operation: str, what: str, interval: str = "[0, inf)") -> float:
-    """`value` as a float, or an error unless it lies in `interval`, which is written as usual."""
-    if not isinstance(value, numbers.Real):
-        raise DTypeError(f"{operation}: {what} must be a number, not {value!r}")
-    try:
-        number = float(value)
-    except OverflowError:
-        raise ValueError(f"{operation}: {what} is too large for a float") from None
-    low, high = map(float, interval[1:-1].split(","))
-    ends = [low] * (interval[0] == "[") + [high] * (interval[-1] == "]")
-    if not (math.isfinite(number) and (low < number < high or number in ends)):
-        raise ValueError(f"{operation}: {what} must be in {interval}, not {value}")
-    return number

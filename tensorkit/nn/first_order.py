@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from tensorkit.core import storage
+from tensorkit.core.arguments import real
 from tensorkit.core.spec import TensorSpec
 from tensorkit.core.views import unwrap
 from tensorkit.graph.primitives import convert, refuse_where, stored
 from tensorkit.graph.routine import Routine
 from tensorkit.graph.trace import Value
 from tensorkit.nn.batches import Rows
-from tensorkit.nn.component import real
 from tensorkit.nn.data import Samples, as_samples
 from tensorkit.nn.moments import awaiting, standardize
 from tensorkit.nn.normalization import Standardize

@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from tensorkit.core.arguments import integer
 from tensorkit.core.devices import check_device
 from tensorkit.core.dtypes import DTypeLike, dtype_name
 from tensorkit.core.nesting import flatten
-from tensorkit.core.shape import Shape, ShapeLike, integer
+from tensorkit.core.shape import Shape, ShapeLike
 from tensorkit.core.spec import TensorSpec
 from tensorkit.core.views import TensorView
 from tensorkit.graph.kinds import is_tensor

@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tensorkit.core.arguments import integer, real
 from tensorkit.core.dtypes import FLOATS, DTypeLike
 from tensorkit.core.errors import BoundsError, DTypeError
-from tensorkit.core.shape import Shape, integer
+from tensorkit.core.shape import Shape
 from tensorkit.graph.function import function
 from tensorkit.graph.primitives import convert, refuse_where
 from tensorkit.graph.trace import Value
-from tensorkit.nn.component import real
 from tensorkit.nn.layer import Layer
 from tensorkit.nn.passes import watched
 from tensorkit.operators.movement import gather

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from tensorkit.core.arguments import integer
 from tensorkit.core.arrays import Array
-from tensorkit.core.shape import integer
 from tensorkit.core.spec import TensorSpec
 from tensorkit.nn.batches import Rows
 from tensorkit.nn.data import Samples

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from tensorkit.core.arguments import real
 from tensorkit.core.arrays import Array
 from tensorkit.core.spec import TensorSpec
 from tensorkit.graph.gradient import gradients
 from tensorkit.graph.primitives import broadcast, convert, placeholder, positions
 from tensorkit.graph.vectorize import vectorized
 from tensorkit.nn.batches import Rows
-from tensorkit.nn.component import real
 from tensorkit.nn.data import Samples
 from tensorkit.nn.losses import Squared
 from tensorkit.nn.objective import Objective, State, step_weights

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from tensorkit.core.arguments import real
 from tensorkit.core.dtypes import FLOATS
 from tensorkit.core.errors import BoundsError, DTypeError
 from tensorkit.graph.node import Map, ancestors
 from tensorkit.graph.primitives import convert, positions, refuse_where
 from tensorkit.graph.trace import Value
-from tensorkit.nn.component import Component, real
+from tensorkit.nn.component import Component
 from tensorkit.nn.data import place, require_finite
 from tensorkit.operators.ops import Ops
 from tensorkit.operators.reductions import log_softmax

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorkit.core.arguments import real
 from tensorkit.core.arrays import Array
 from tensorkit.core.dtypes import DTypeLike
 from tensorkit.core.shape import Shape
-from tensorkit.nn.component import real
 from tensorkit.nn.layer import Layer
 from tensorkit.nn.layers import channels, series_channels
 from tensorkit.nn.parameter import read, write

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from tensorkit.core.arguments import real
 from tensorkit.core.spec import TensorSpec
 from tensorkit.nn.batches import Rows
-from tensorkit.nn.component import Component, real
+from tensorkit.nn.component import Component
 from tensorkit.nn.objective import Objective
 from tensorkit.nn.parameter import Store
 

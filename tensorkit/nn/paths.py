@@ -6,8 +6,8 @@ import dataclasses
 import math
 from typing import Any
 
+from tensorkit.core.arguments import real
 from tensorkit.core.dtypes import DTypeLike
-from tensorkit.nn.component import real
 from tensorkit.nn.layer import Layer
 from tensorkit.nn.layers import require_steps
 from tensorkit.operators.lengths import held

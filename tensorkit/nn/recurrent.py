@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from tensorkit.core.arguments import integer
 from tensorkit.core.dtypes import DTypeLike
 from tensorkit.core.nesting import flatten
-from tensorkit.core.shape import Shape, integer
+from tensorkit.core.shape import Shape
 from tensorkit.graph.function import function
 from tensorkit.graph.primitives import filled
 from tensorkit.graph.trace import Value

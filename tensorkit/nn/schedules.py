@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorkit.core.arguments import real
 from tensorkit.core.arrays import Array
-from tensorkit.nn.component import Component, real
+from tensorkit.nn.component import Component
 
 __all__ = ["CosineDecay", "ExponentialDecay"]
 

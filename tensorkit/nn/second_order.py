@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorkit.core.arguments import real
 from tensorkit.core.arrays import Array
 from tensorkit.core.spec import TensorSpec
 from tensorkit.nn.batches import Rows
-from tensorkit.nn.component import real
 from tensorkit.nn.objective import Objective
 from tensorkit.nn.optimizer import Clock, Epoch, Optimizer, Stop
 from tensorkit.nn.parameter import Store, read, write

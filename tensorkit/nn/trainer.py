@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from tensorkit.core import storage
+from tensorkit.core.arguments import integer
 from tensorkit.core.arrays import Array
 from tensorkit.core.errors import DTypeError
-from tensorkit.core.shape import integer
 from tensorkit.nn.building import tentatively
 from tensorkit.nn.data import Samples, as_samples
 from tensorkit.nn.epochs import run_epochs

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorkit.core.arguments import real
 from tensorkit.core.arrays import Array
 from tensorkit.core.storage import moved
 from tensorkit.nn.batches import Rows
-from tensorkit.nn.component import real
 from tensorkit.nn.data import Samples, as_samples
 from tensorkit.nn.layer import Layer
 from tensorkit.nn.objective import Objective

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from tensorkit.core.arguments import integer
 from tensorkit.core.dtypes import DTypeLike
-from tensorkit.core.shape import Shape, integer
+from tensorkit.core.shape import Shape
 from tensorkit.nn.layer import Layer
 from tensorkit.nn.layers import activated, as_activation, require_steps, series_channels
 from tensorkit.nn.passes import declared

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorkit.core.arguments import integer
 from tensorkit.core.arrays import Array
 from tensorkit.core.errors import DTypeError
-from tensorkit.core.shape import integer, normalize_axis
+from tensorkit.core.shape import normalize_axis
 from tensorkit.core.storage import moved
 from tensorkit.core.views import unwrap
 from tensorkit.graph.kinds import as_argument

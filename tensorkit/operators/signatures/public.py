@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from tensorkit.core.arguments import integer
 from tensorkit.core.arrays import Array
 from tensorkit.core.dtypes import computing_dtype, float_dtype, promote
 from tensorkit.core.nesting import flatten
-from tensorkit.core.shape import broadcast_shapes, integer
+from tensorkit.core.shape import broadcast_shapes
 from tensorkit.graph.function import Function
 from tensorkit.graph.gradient import gradients
 from tensorkit.graph.primitives import aliased, broadcast, convert
