@@ -17,6 +17,7 @@ from tensorkit.graph.trace import Value
 from tensorkit.kernels.kernel import kernel
 from tensorkit.kernels.language import Builder, Tensor, as_index, pieces
 from tensorkit.operators.ops import Ops
+from tensorkit.operators.reductions import sum_reduce
 
 __all__ = ["checked_lengths", "held", "lengths_for", "masked", "real_steps", "whole_lengths"]
 
@@ -100,19 +101,33 @@ def hold_last(k: Builder, x: Tensor, lengths: Tensor, out: Tensor) -> None:
                 out[row, t, i] = x[row, at_most(t, last), i]
 
 
+def _hold_backward(grad: Value, x: Value, lengths: Value, result: Value, *, is_read: bool) -> Any:
+    real = masked(grad, lengths)
+    if not is_read:
+        return real, None
+    is_real, is_before_last = (
+        real_steps(n, steps=x.shape[1], rank=3) for n in (lengths, lengths - 1)
+    )
+    repeats = sum_reduce(Ops.if_then_else(is_real, 0, grad), 1, keepdims=True)
+    return Ops.if_then_else(is_real & ~is_before_last, grad + repeats, real), None
+
+
 _hold = Operator(
     "lengths",
-    shape=lambda x, lengths: x,
-    kernel=hold_last,
-    backward=lambda grad, x, lengths, result: (masked(grad, lengths), None),
+    shape=lambda x, lengths, *, is_read: x,
+    kernel=lambda *operands, is_read: hold_last(*operands),
+    backward=_hold_backward,
 )
 
 
 @function
-def held(x: Value, lengths: Value) -> Any:
+def held(x: Value, lengths: Value, *, is_read: bool = False) -> Any:
     """`x`, of shape (batch, steps, ...), padded with the last real step of each series.
 
     Whatever is then done to each step gives nothing there that real steps do not give, such as the
-    NaN that would spoil a sum of gradients. The caller sees to it that padding decides nothing.
+    NaN that would spoil a sum of gradients. The caller sees to it that padding decides nothing,
+    or says that it `is_read`, and then its gradient goes to the step that it repeats.
     """
-    return _hold(x.reshape(*x.shape[:2], -1), lengths).reshape(x.shape) if x.size else x
+    if not x.size:
+        return x
+    return _hold(x.reshape(*x.shape[:2], -1), lengths, is_read=is_read).reshape(x.shape)

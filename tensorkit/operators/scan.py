@@ -109,7 +109,8 @@ def recur(
     """
     (states, state_form), (parts, form) = flatten(state), flatten(series)
     is_guarded = lengths is not None and not is_total
-    parts = [held(each, lengths) for each in parts] if is_guarded else parts
+    # A cell that mixes series reads one's padding in another's real step.
+    parts = [held(each, lengths, is_read=True) for each in parts] if is_guarded else parts
     given = active_trace().step(
         _stand_ins, states, parts, lengths is not None, is_guarded and not reverse
     )

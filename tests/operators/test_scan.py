@@ -381,3 +381,19 @@ def test_a_value_cannot_leave_the_cell_by_a_side_door():
 
     with pytest.raises(ValueError, match="scan: a value of the cell is used outside it"):
         tk.compile(leaky)(np.zeros(2), np.ones((2, 3)))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_the_gradient_of_a_cell_that_mixes_series_of_unequal_lengths(reverse):
+    def cell(state, x):
+        new = Ops.tanh(state + x - tk.mean(x * x, 0))
+        return new, new
+
+    def total(x):
+        _, outputs = tk.scan(cell, np.zeros((3, 2)), x, lengths=[1, 4, 2], reverse=reverse)
+        return Ops.sum_reduce(outputs)
+
+    x, step = np.random.default_rng(0).normal(size=(3, 4, 2)), 1e-6
+    shifts = step * np.eye(x.size).reshape(-1, *x.shape)
+    slopes = [(total(x + shift) - total(x - shift)) / (2 * step) for shift in shifts]
+    np.testing.assert_allclose(tk.grad(total)(x), np.reshape(slopes, x.shape), atol=1e-7)
