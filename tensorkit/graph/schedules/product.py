@@ -1,6 +1,6 @@
 """Chooses the kernels of a matrix product and of the elementwise work that follows it.
 
-The order of summation depends on the shapes alone. On a GPU, large products of floats go to cuBLAS.
+The order of summation never depends on threads. On a GPU, large products of floats go to cuBLAS.
 """
 
 from __future__ import annotations
@@ -184,7 +184,9 @@ def _on_cpu(a: Operand, b: Operand, bound: Bound, terms: int = _ALL_TERMS) -> It
     vectors, is_alone = _vectors(width, lanes), math.prod(batch) == 1
     span, rows, depth = lanes * vectors, _rows(vectors, height), _depth(extent)
     panels = -(-width // span)
-    is_deep = is_alone and extent >= _SHARED_TERMS and 2 < height <= _LARGEST_SHARED[0]
+    # The terms of a transposed `a` are mostly rows that different threads have just written.
+    many = _SHARED_TERMS // 2 if a.strides[-2] == 1 else _SHARED_TERMS
+    is_deep = is_alone and extent >= many and 2 < height <= _LARGEST_SHARED[0]
     if is_deep and 0 < width <= _LARGEST_SHARED[1] and dtype == computing_dtype(dtype):
         yield from _in_shares(a, b, bound)
         return

@@ -10,6 +10,7 @@ from tensorkit.functional.expression import Expr
 from tensorkit.kernels.cpu.frame import Frame
 from tensorkit.kernels.cpu.host import HostBuilder
 from tensorkit.kernels.cpu.objects import ArrayWord, Known, Objects, TensorWord
+from tensorkit.kernels.cpu.pool import resume_trial, suspend_trial
 
 __all__ = ["FUNCTIONS", "MAX_BASES", "STACK_WORKSPACE"]
 
@@ -24,7 +25,8 @@ def run(h: HostBuilder, known: Expr, parameters: Expr, count: Expr) -> None:
     frame, numbers = h.stack(Frame.BASES + 1 + MAX_BASES), h.stack(MAX_BASES + 1)
     words = h.words(frame)
     words[Frame.STOP] = words[Frame.INTERRUPTED] = words[Frame.THREAD_STATE] = 0
-    words[Frame.TRIAL] = words[Frame.THREAD] = 0
+    words[Frame.TRIAL] = words[Frame.SHARED_TICKS] = words[Frame.ALONE_TICKS] = 0
+    words[Frame.THREAD] = 0
     words[Frame.ROOT], words[Frame.BASES] = frame, h.stack(STACK_WORKSPACE // 8)
     words[Frame.SHOULD_STOP] = h.address_of("should_stop")
     words[Frame.SPREAD], words[Frame.POOL] = h.address_of("spread"), objects.known[Known.POOL]
@@ -53,18 +55,21 @@ def run(h: HostBuilder, known: Expr, parameters: Expr, count: Expr) -> None:
     with h.when(count > 4):
         times.value = h.call("PyLong_AsLongLong", given[4])
     began = h.variable(0)
-    with h.when(times.value > 1):
+    with h.when(is_repeated := times.value > 1):
+        resume_trial(h, frame, table)
         h.call("leave_python", frame)
         began.value = h.ticks()
     with h.repeat():
         h.leave_if((times.value < 1) | (status.value != 0))
         times.value -= 1
         status.value = h.call("run_table", frame, table)
-        with h.when(times.value > 0):
+        with h.when(is_repeated):
             h.call("try_alone", frame, began.value)
             began.value = h.ticks()
     with h.when(words[Frame.THREAD_STATE]):
         h.call("PyEval_RestoreThread", words[Frame.THREAD_STATE], result=None)
+    with h.when(is_repeated):
+        suspend_trial(h, frame, table)
     h.return_if(words[Frame.INTERRUPTED])
     h.return_if(True, h.call("PyLong_FromLongLong", status.value))
 

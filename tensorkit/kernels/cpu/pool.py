@@ -18,7 +18,7 @@ from tensorkit.functional.expression import Expr, Scalar, constant, select
 from tensorkit.kernels.cpu.frame import Frame
 from tensorkit.kernels.cpu.host import HostBuilder
 
-__all__ = ["FUNCTIONS", "Pool"]
+__all__ = ["FUNCTIONS", "Pool", "resume_trial", "suspend_trial"]
 
 # All in nanoseconds.
 _SHARE_FROM = 2_000  # A shorter job is done before another core has heard of it.
@@ -31,9 +31,11 @@ _LONGEST_ALONE = 1_000_000_000
 _POLL_EVERY = 50_000_000
 
 _TRIAL_EVERY = 20_000_000
+_LONGEST_TRIED = 1_000_000  # A longer round gains from threads wherever they are.
 _WARM_UP = 1_000_000
 
-_TRIAL_ROUNDS = 3
+_TRIAL_ROUNDS, _ROUNDS_BETWEEN_TRIALS = 3, 200
+_TRIAL_WORDS = Frame.TRIAL, Frame.SHARED_TICKS, Frame.ALONE_TICKS
 _CHUNKS_PER_THREAD = 8
 _MAX_CHUNKS = 2**20
 _LINE = THREAD_BYTES // 8
@@ -53,6 +55,8 @@ class Pool(IntEnum):
     NEXT_TRIAL = _LINE + 5
     BURST_BEGAN = _LINE + 6
     ALONE_FOR = _LINE + 7
+    # The table of the program whose trial a call left unfinished, and then that trial's words.
+    TRIED = _LINE + 8
 
     FUNCTION = 2 * _LINE
     FRAME = 2 * _LINE + 1
@@ -301,7 +305,7 @@ def try_alone(h: HostBuilder, frame: Expr, began: Expr) -> None:
     state = h.words(pool := words[Frame.POOL])
     took, trial, warm_up = now - began, words[Frame.TRIAL], _ticks_in(h, pool, _WARM_UP)
     with h.when(trial == 0):
-        is_short = (state[Pool.LAST_JOB] > began) & (took < _ticks_in(h, pool, _SPIN))
+        is_short = (state[Pool.LAST_JOB] > began) & (took < _ticks_in(h, pool, _LONGEST_TRIED))
         due = at_least(state[Pool.NEXT_TRIAL], state[Pool.BURST_BEGAN] + warm_up)
         h.return_if(~is_short | (now < due))
         words[Frame.SHARED_TICKS], words[Frame.ALONE_TICKS] = took, 2 * took
@@ -309,9 +313,27 @@ def try_alone(h: HostBuilder, frame: Expr, began: Expr) -> None:
     words[best] = at_most(words[best], took)
     words[Frame.TRIAL] = select(trial < 2 * _TRIAL_ROUNDS, trial + 1, 0)
     with h.when(trial == 2 * _TRIAL_ROUNDS):
-        state[Pool.NEXT_TRIAL] = until = now + _ticks_in(h, pool, _TRIAL_EVERY)
+        pause = at_least(_ticks_in(h, pool, _TRIAL_EVERY), _ROUNDS_BETWEEN_TRIALS * took)
+        state[Pool.NEXT_TRIAL] = until = now + pause
         with h.when(16 * words[Frame.ALONE_TICKS] < 15 * words[Frame.SHARED_TICKS]):
             state[Pool.ALONE_UNTIL] = at_least(state[Pool.ALONE_UNTIL], until - warm_up)
+
+
+def resume_trial(h: HostBuilder, frame: Expr, table: Expr) -> None:
+    """An epoch may have fewer rounds than a trial. This and `suspend_trial` run under the GIL."""
+    words = h.words(frame)
+    state = h.words(words[Frame.POOL])
+    with h.when(state[Pool.TRIED] == table):
+        for place, word in enumerate(_TRIAL_WORDS, Pool.TRIED + 1):
+            words[word] = state[place]
+
+
+def suspend_trial(h: HostBuilder, frame: Expr, table: Expr) -> None:
+    words = h.words(frame)
+    state = h.words(words[Frame.POOL])
+    state[Pool.TRIED] = table
+    for place, word in enumerate(_TRIAL_WORDS, Pool.TRIED + 1):
+        state[place] = words[word]
 
 
 def clock(h: HostBuilder) -> None:
