@@ -390,7 +390,7 @@ def test_the_gradient_of_a_cell_that_mixes_series_of_unequal_lengths(reverse):
         return new, new
 
     def total(x):
-        _, outputs = tk.scan(cell, np.zeros((3, 2)), x, lengths=[1, 4, 2], reverse=reverse)
+        _, outputs = tk.scan(cell, x[:, 0], x, lengths=[1, 4, 2], reverse=reverse)
         return Ops.sum_reduce(outputs)
 
     x, step = np.random.default_rng(0).normal(size=(3, 4, 2)), 1e-6
