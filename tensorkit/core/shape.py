@@ -1,4 +1,4 @@
-"""`Shape`, and the checks of integers, axes and broadcasting that shape rules share."""
+"""`Shape`, and the checks of axes and broadcasting that shape rules share."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ import numpy as np
 from tensorkit import checked
 from tensorkit.core.arrays import Array, shared_array
 from tensorkit.core.views import TensorView, unwrap
-from tensorkit.graph.kinds import kind_of
+from tensorkit.graph.entry import touch
 
 __all__ = ["BAD_ARGUMENT", "BAD_SIZE", "SIZE_MAX", "as_number", "memory_of", "success"]
 
@@ -44,6 +44,6 @@ def as_number(value: Any) -> float:
 
 def success(output: Any) -> int:
     """The status of success, after telling the output's library that its memory has changed."""
-    if type(output) not in _OWN_KINDS and (touch := kind_of([output]).touch):
+    if type(output) not in _OWN_KINDS:
         touch(output)
     return 0

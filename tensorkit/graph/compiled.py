@@ -15,7 +15,7 @@ from tensorkit.graph.function import Function
 from tensorkit.graph.kinds import is_tensor
 from tensorkit.graph.reach import Reach
 from tensorkit.graph.tape import StaleError, Tape
-from tensorkit.graph.trace import Value, current_trace
+from tensorkit.graph.trace import Value, active_trace, current_trace
 from tensorkit.graph.watch import Watch
 
 __all__ = ["Compiled", "compile"]
@@ -101,8 +101,7 @@ class Compiled(Function):
         return tuple(filter(_is_input, leaves)), {"layout": _Static((structure, statics))}
 
     def _replay(self, *values: Value, layout: _Static | None = None) -> Any:
-        trace = current_trace.get()
-        assert trace is not None
+        trace = active_trace()
         # The plan is for these very ints, so the trace may treat them as it does extents.
         values = tuple(
             trace.lift(each.number, self.name) if isinstance(each.number, int) else each
@@ -121,8 +120,7 @@ class Compiled(Function):
     def _record(
         self, values: tuple[Value, ...], layout: _Static | None, signature: Hashable
     ) -> Any:
-        trace = current_trace.get()
-        assert trace is not None
+        trace = active_trace()
         if not self._recordings:
             self._traced_since = time.monotonic_ns()
         tape, outer = Tape(values), trace.tape

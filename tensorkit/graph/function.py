@@ -28,7 +28,7 @@ from tensorkit.graph.layout import regularize
 from tensorkit.graph.parameters import Parameters
 from tensorkit.graph.plan import Plan
 from tensorkit.graph.primitives import aliased
-from tensorkit.graph.trace import Trace, Value, current_trace
+from tensorkit.graph.trace import Trace, Value, active_trace, current_trace
 from tensorkit.kernels.cpu.dispatch import Warm
 from tensorkit.kernels.cpu.keys import MAX_ARGUMENTS
 from tensorkit.kernels.cpu.runtime import runtime
@@ -39,7 +39,6 @@ MAX_PLANS = 512
 # In a whole process. So many take as long as reading the dispatch from the disk cache.
 COLD_REPEATS = 200
 _repeats = itertools.count()
-_active_trace = current_trace.get
 
 
 def remember(plans: dict[Any, Any], key: Hashable, value: Any, most: int = MAX_PLANS) -> None:
@@ -155,8 +154,7 @@ class Function(Defined):
         """Raises unless these layouts are acceptable. Called before each plan is made."""
 
     def _traced(self, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        trace = _active_trace()
-        assert trace is not None
+        trace = active_trace()
         return self._build(*(trace.lift(each, self.name) for each in inputs), **options)
 
     def _forget(self) -> None:
@@ -166,11 +164,10 @@ class Function(Defined):
 
     def _first_call(self, /, *given: Any, out: Any = None, **options: Any) -> Any:
         """Stands in for the native dispatch until enough calls repeat to repay loading it."""
-        if not self._entries or _active_trace() is not None or next(_repeats) < COLD_REPEATS:
+        if not self._entries or current_trace.get() is not None or next(_repeats) < COLD_REPEATS:
             return self._call(given, out, options)
         settings = self._most_inputs, bool(self._ints_by_value), current_trace
         self._dispatch = runtime().dispatcher(self._warm, self._cold_call, *settings)
-        runtime().admit_torch()
         return self._dispatch(*given, out=out, **options)
 
     def _cold_call(self, key: Hashable, given: tuple[Any, ...], keywords: Any) -> Any:
@@ -184,7 +181,7 @@ class Function(Defined):
     ) -> Any:
         """Any call, however its arguments come. `key` is what the native dispatch made of it."""
         inputs, options = self._bind(given, given_options)
-        if (trace := _active_trace()) is not None:
+        if (trace := current_trace.get()) is not None:
             if out is not None:
                 raise ValueError(
                     f"{self.name}: cannot write to out= inside a compiled function; "

@@ -97,13 +97,11 @@ def is_in_memory(key: Hashable) -> bool:
 
 
 class DiskEntry:
-    """The place of the code that `description` decides. `code` is `None` until that is stored."""
+    """The place of the code that `description` decides. `code` is what it held, or `None`."""
 
     def __init__(self, description: str) -> None:
-        folder = cache_folder()
-        self._path = folder and folder / (
-            hashlib.sha256(description.encode()).hexdigest() + _SUFFIX
-        )
+        folder, name = cache_folder(), hashlib.sha256(description.encode()).hexdigest() + _SUFFIX
+        self._path = folder / name if folder else None
         self.code = _read(self._path) if self._path else None
 
     def store(self, code: bytes) -> bytes:

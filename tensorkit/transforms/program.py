@@ -14,10 +14,11 @@ from tensorkit.core.dtypes import FLOATS, computing_dtype, float_dtype, promote
 from tensorkit.core.errors import DTypeError
 from tensorkit.core.shape import Shape
 from tensorkit.core.views import unwrap
+from tensorkit.graph.entry import touch
 from tensorkit.graph.function import Function
-from tensorkit.graph.kinds import Deviceless, as_arguments, as_output, kind_of
+from tensorkit.graph.kinds import Deviceless, as_arguments, as_output
 from tensorkit.graph.primitives import broadcast, convert
-from tensorkit.graph.trace import Value, current_trace
+from tensorkit.graph.trace import Value, active_trace
 
 __all__ = ["Stage", "program", "run"]
 
@@ -48,8 +49,7 @@ class _Chain(Function):
         return super()._arguments(inputs if others else _following(inputs), outputs, others)
 
     def _traced(self, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        trace = current_trace.get()
-        assert trace is not None
+        trace = active_trace()
         inputs = trace.lift(inputs[0], self.name), *inputs[1:]
         # On the CPU they stay plain arrays, which a warm call reads faster.
         return super()._traced(_following(inputs) if trace.is_on_gpu else inputs, options)
@@ -112,8 +112,7 @@ def run(
         )
     shaped = _shaped(name, target, shape)
     function(shaped if source is target else _shaped(name, source, shape), *operands, out=shaped)
-    if touch := kind_of([out]).touch:
-        touch(out)
+    touch(out)
     return out
 
 

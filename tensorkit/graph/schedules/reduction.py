@@ -61,10 +61,10 @@ def _lane_row(group: Group, bound: Bound) -> int:
     while a row's own vectors gain from their width and lose at each further pass."""
     if not group.has_passes:
         return 16
-    recipe = bound.recipe
-    gathered = sum(_is_whole(each) for each in bound.sources + bound.results)
     if scheduled_target().vector_bytes > 32:
         return 24
+    recipe = bound.recipe
+    gathered = sum(_is_whole(each) for each in bound.sources + bound.results)
     is_narrow = ITEMSIZE[recipe.instructions[recipe.passes()[0][0]].dtype] < 8
     return LONGEST_LANE_ROW if is_narrow and gathered <= 2 else 16
 

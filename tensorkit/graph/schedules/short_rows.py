@@ -24,7 +24,9 @@ _SHORT_ROW, _MANY_ROWS = 64, 512
 _STRIP, _IDLE = 32, 4
 # The longest row that is joined with others, the elements of such a run, and the runs of a task.
 _JOINED_ROW, _RUN, _RUNS = 16, 1024, 8
+# The broadcast sources of a run, each of which takes a tile of scratch.
 _MOST_SPREAD = 8
+# The elements that stay in the caches.
 _CACHED = 1 << 20
 
 
@@ -54,7 +56,8 @@ def map_strips(
     on lie inside those blocks in memory, so they change first."""
     counts, lanes = map(pieces, shape[-2:], block), lanes_for(k, recipe, sources + results)
     for task in k.tasks(*shape[:axis], *counts, *shape[axis:-2], lanes=lanes):
-        outer, top, left = task[:axis] + task[axis + 2 :], *map(Expr.__mul__, task[axis:], block)
+        outer = task[:axis] + task[axis + 2 :]
+        top, left = task[axis] * block[0], task[axis + 1] * block[1]
         for column in k.lanes(left, at_most(left + block[1], shape[-1])):
             for row in k.range(top, at_most(top + block[0], shape[-2])):
                 index = *outer, row, column

@@ -41,6 +41,21 @@ _LIBRARIES = {
         {"dispatch": _WITH_KEYWORDS, "new_view": _FASTCALL},
     ),
 }
+_OBJECTS = {
+    Known.NDARRAY: np.ndarray,
+    Known.DEVICE_ARRAY: DeviceArray,
+    Known.VIEW: TensorView,
+    Known.FLOAT: float,
+    Known.INT: int,
+    Known.INT64: np.int64,
+    Known.BOOL: bool,
+    Known.STR: str,
+    Known.TUPLE: tuple,
+    Known.LIST: list,
+    Known.DICT: dict,
+    Known.NONE: None,
+    Known.OUT: sys.intern("out"),
+}
 # Positions in NumPy's table of C functions, and in DLPack's.
 _NEW_FROM_DESCR, _SET_BASE_OBJECT, _TENSOR_FROM_OBJECT = 94, 282, 5
 _DLPACK_MAJOR = 1
@@ -53,10 +68,8 @@ def render_runtime(target: Target, library: str = "runtime") -> str:
 
 class _Library:
     def __init__(self, name: str) -> None:
-        render, exports = (
-            functools.partial(render_runtime, running_target(), name),
-            _LIBRARIES[name][1],
-        )
+        render = functools.partial(render_runtime, running_target(), name)
+        exports = _LIBRARIES[name][1]
         self.addresses = link(render, f"{name} {HEAD}", list(exports))
         self._names = {each: ctypes.create_string_buffer(each.encode()) for each in exports}
         self._definitions = {
@@ -85,20 +98,7 @@ class Runtime:
         )
         self._known, self._kept = bytearray(8 * len(Known)), list[Any]()
         self._words = memoryview(self._known).cast("Q")
-        kinds = (
-            np.ndarray,
-            DeviceArray,
-            TensorView,
-            float,
-            int,
-            np.int64,
-            bool,
-            str,
-            tuple,
-            list,
-            dict,
-        )
-        for word, each in enumerate((*kinds, None, sys.intern("out"))):
+        for word, each in _OBJECTS.items():
             self._words[word] = self._address(each)
         numpy = _table(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
         self._words[Known.NEW_ARRAY] = numpy[_NEW_FROM_DESCR]
@@ -124,9 +124,11 @@ class Runtime:
 
     def admit_torch(self) -> None:
         """Lets warm calls read PyTorch's tensors, if it is loaded with a known DLPack table."""
+        if self._words[Known.TORCH]:
+            return
         torch: Any = sys.modules.get("torch")
         capsule = getattr(getattr(torch, "Tensor", None), "__dlpack_c_exchange_api__", None)
-        if self._words[Known.TORCH] or capsule is None:
+        if capsule is None:
             return
         table = _table(capsule, b"dlpack_exchange_api")
         if table[0] & 0xFFFFFFFF == _DLPACK_MAJOR and table[_TENSOR_FROM_OBJECT]:

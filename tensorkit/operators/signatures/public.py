@@ -335,7 +335,7 @@ def signature_combine_backprop(
     """From the gradient of `signature_combine(a, b, ...)` to those of `a` and `b`."""
     name = "signature_combine_backprop"
     sizes = _channels(name, dimension, time_aug, lead_lag), _degree(name, degree)
-    is_wide = out is not None and any(asks_for_float64(each, name) for each in flatten(out)[0])
+    is_wide = any(asks_for_float64(each, name) for each in flatten(out)[0])
     return _combination(name, *sizes, is_wide)(a, b, derivs, out=out)
 
 
